@@ -1,0 +1,27 @@
+"""Failures that are the user's to fix. Each message names the cause and the way out; anything else is a bug."""
+
+
+class H3Error(Exception):
+    kind: str
+    exit_code: int
+
+
+class RequestError(H3Error):
+    """A wrong request, config or file."""
+
+    kind = "request"
+    exit_code = 2
+
+
+class ResourceError(H3Error):
+    """Missing weights, package, device, memory or disk."""
+
+    kind = "resource"
+    exit_code = 3
+
+
+class NumericError(H3Error):
+    """NaN or Inf in a result."""
+
+    kind = "numeric"
+    exit_code = 4

@@ -1,0 +1,125 @@
+"""Reading the text files that people edit, and writing files so that nobody sees half of one."""
+
+import codecs
+import errno
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from components.errors import RequestError, ResourceError
+
+MAX_JSON_BYTES = 64 << 20
+PARTIAL_SUFFIX = ".partial"
+
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_DISK_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO}
+_being_written: set[Path] = set()
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """UTF-8, or whatever a byte-order mark says, with every kind of line end read as a newline."""
+    encoding = next((encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"{name} is not UTF-8, or UTF-16 with a byte-order mark (see byte {error.start}). Save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise RequestError(f"{name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(data) > max_bytes:
+        raise RequestError(f"{path} is larger than the limit of {max_bytes:,} bytes. Check that it is the right file.")
+    return decode_text(data, str(path))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, MAX_JSON_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{path} is not valid JSON ({error}). Mend it or download it again.") from error
+    if not isinstance(content, dict):
+        raise RequestError(f"{path} must hold a JSON object. Mend it or download it again.")
+    return content
+
+
+def contained_name(name: object, listed_in: str) -> str:
+    """A file name taken from an index or manifest, refused if it could reach outside that file's folder."""
+    parts = PurePosixPath(name).parts if isinstance(name, str) else ()
+    if not parts or parts[0].startswith("/") or ".." in parts or {"\\", "\0"} & set(str(name)):
+        raise RequestError(f"{listed_in} names {name!r}, which is not a file inside its folder. Download it again.")
+    return str(name)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path at which to build a file or a folder. It takes the name `path` only if the block completes."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    _being_written.add(partial)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        for written in partial.iterdir() if partial.is_dir() else [partial]:
+            with written.open("rb") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if error.errno not in _DISK_FAULTS:
+            raise
+        raise ResourceError(f"Cannot write {path}: {error.strerror}. Free some space or use another folder.") from error
+    finally:
+        remove(partial)
+        _being_written.discard(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(text.encode("utf-8", "backslashreplace"))
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def remove(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def discard_partial_files() -> None:
+    """For a process that must end without unwinding its stack."""
+    for partial in list(_being_written):
+        remove(partial)
+
+
+def free_bytes(path: Path) -> int:
+    """Free space on the disk that holds `path`, which need not exist yet."""
+    existing = next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.exists(folder))  # noqa: PTH110
+    return shutil.disk_usage(existing).free
+
+
+def format_bytes(count: float) -> str:
+    unit, size = next((u, s) for u, s in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)) if count >= s or u == "KiB")
+    return f"{count / size:.1f} {unit}"

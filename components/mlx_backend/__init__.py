@@ -1,0 +1,1 @@
+"""The arithmetic on MLX, for Apple Silicon and the CPU."""

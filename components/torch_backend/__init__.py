@@ -1,0 +1,1 @@
+"""The arithmetic on PyTorch, for CUDA and the CPU."""

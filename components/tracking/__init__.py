@@ -1,0 +1,1 @@
+"""Progress, metrics, loggers and the sweep report."""

@@ -1,0 +1,1 @@
+"""Finding, reading, naming, adapting and caching checkpoints."""

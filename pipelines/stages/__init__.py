@@ -1,0 +1,1 @@
+"""The functions that `conf/pipeline/*.yaml` wires together. Importing them loads no model library."""
