@@ -1,0 +1,88 @@
+"""Any decoded picture to opaque 8-bit sRGB."""
+
+import io
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image, ImageCms, ImageFilter
+
+# Colour spaces that HEIC and AVIF files name by number (ITU-T H.273) instead of embedding a profile.
+_SRGB_PRIMARIES = {1, 2, 5, 6}  # BT.709, unspecified, and the two near-identical BT.601 sets
+_DISPLAY_P3_PRIMARIES = 12
+_HDR_TRANSFERS = {16, 18}
+_LINEAR_P3_TO_SRGB = np.array([[1.22494, -0.22494, 0.0], [-0.04206, 1.04206, 0.0], [-0.01964, -0.07864, 1.09827]])
+
+
+def to_srgb(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
+    alpha = _alpha(image)
+    colours = _convert_colours(_without_alpha(image), warn)
+    if alpha is None or alpha.getextrema() == (255, 255):
+        return colours
+    warn("has transparent areas, which were composited on white.")
+    return Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _alpha(image: Image.Image) -> Image.Image | None:
+    if not image.has_transparency_data:
+        return None
+    if _is_deep_grey(image):
+        return Image.fromarray(np.asarray(image) != image.info["transparency"]).convert("L")
+    return (image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A")
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _without_alpha(image: Image.Image) -> Image.Image:
+    """The colours alone, in one of the modes that a profile can describe: L, RGB or CMYK."""
+    if image.mode in ("L", "RGB", "CMYK"):
+        return image
+    if _is_deep_grey(image):
+        return _to_eight_bits(image)
+    if image.mode in ("1", "LA"):
+        return image.convert("L")
+    return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+
+
+def _to_eight_bits(grey: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips at 255 instead of scaling, which turns a 16-bit scan white.
+    levels = np.nan_to_num(np.array(grey, dtype=np.float32), copy=False)
+    levels *= 255 / (1 if grey.mode == "F" else 65535)
+    scaled = Image.fromarray(levels.clip(0, 255, out=levels).round(out=levels).astype(np.uint8))
+    scaled.info = grey.info
+    return scaled
+
+
+def _convert_colours(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
+    if profile := image.info.get("icc_profile"):
+        try:
+            return _apply_profile(image, profile)
+        except (ImageCms.PyCMSError, OSError, TypeError):
+            warn("has a damaged or mismatched colour profile, which was ignored, so its colours may be off.")
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if not (named := image.info.get("nclx_profile")):
+        return image
+    primaries, is_hdr = named["color_primaries"], named["transfer_characteristics"] in _HDR_TRANSFERS
+    if primaries == _DISPLAY_P3_PRIMARIES and not is_hdr:
+        return image.filter(_display_p3_table())
+    if is_hdr or primaries not in _SRGB_PRIMARIES:
+        warn("is HDR or wide-gamut without a colour profile and was read as sRGB. Export it as sRGB if it looks dull.")
+    return image
+
+
+def _apply_profile(image: Image.Image, profile: bytes) -> Image.Image:
+    source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+    if image.mode == "L" and source.profile.xcolor_space.strip() == "RGB":
+        image = image.convert("RGB")
+    transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), image.mode, "RGB")
+    return transform.apply(image)
+
+
+def _display_p3_table(size: int = 52) -> ImageFilter.Color3DLUT:
+    levels = np.linspace(0, 1, size)
+    linear = np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
+    blue, green, red = np.meshgrid(linear, linear, linear, indexing="ij")
+    srgb = (np.stack([red, green, blue], axis=-1) @ _LINEAR_P3_TO_SRGB.T).clip(0, 1)
+    encoded = np.where(srgb <= 0.0031308, srgb * 12.92, 1.055 * srgb ** (1 / 2.4) - 0.055)
+    return ImageFilter.Color3DLUT(size, encoded.astype(np.float32))

@@ -1,0 +1,158 @@
+"""Writing the clip while it is still being decoded, and reading it back."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+import av
+import numpy as np
+from av.container import InputContainer, OutputContainer
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
+from numpy.typing import NDArray
+
+from components.errors import RequestError
+from components.files import atomic
+from components.media.sound import FRAME_RATE, Sound, samples_in
+
+_X264_OPTIONS = {"crf": "18", "preset": "faster"}
+_AAC_BITS_PER_SECOND = 192_000
+_MAX_QUEUED_FRAMES = 48
+# Without these flags swscale takes shortcuts that darken the picture and differ between processors.
+_EXACT_CONVERSION = (
+    Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.BITEXACT
+)
+
+
+def write_mp4(path: Path, chunks: Iterable[NDArray[np.uint8]], width: int, height: int, sound: Sound | None) -> None:
+    """Encode chunks of RGB frames, each (n, height, width, 3), which are drawn on the calling thread."""
+    with (
+        atomic(path) as partial,
+        av.open(_as_url(partial), "w", format="mp4", container_options={"movflags": "+faststart"}) as container,
+    ):
+        encoder = _Encoder(container, width, height, sound)
+        # The copy lets the producer reuse its buffer while frames wait in the queue.
+        _consume_in_background(encoder.add_frame, (frame.copy() for chunk in chunks for frame in chunk))
+        encoder.finish()
+
+
+def read_frames(path: Path) -> Iterator[NDArray[np.uint8]]:
+    """RGB frames, each (height, width, 3), one at a time."""
+    reformatter = VideoReformatter()
+    with _open_clip(path) as container:
+        if not container.streams.video:
+            raise RequestError(f"{path} has no picture. Render it again.")
+        for frame in container.decode(video=0):
+            rgb = reformatter.reformat(frame, format="rgb24", interpolation=_EXACT_CONVERSION)
+            yield cast(NDArray[np.uint8], rgb.to_ndarray())
+
+
+def read_sound(path: Path) -> tuple[NDArray[np.float32], int]:
+    """The samples, (2, n), and their rate."""
+    with _open_clip(path) as container:
+        if not container.streams.audio:
+            raise RequestError(f"{path} has no sound. Render it again.")
+        stream = container.streams.audio[0]
+        samples = np.concatenate([frame.to_ndarray() for frame in container.decode(stream)], axis=1, dtype=np.float32)
+        # AAC pads its last block; the track's duration, which MP4 counts in samples, says where the sound ends.
+        return samples[:, : stream.duration], stream.rate
+
+
+class _Encoder:
+    def __init__(self, container: OutputContainer, width: int, height: int, sound: Sound | None) -> None:
+        self._container = container
+        self._reformatter = VideoReformatter()
+        self._frames_written = 0
+        self._video = container.add_stream("libx264", rate=FRAME_RATE, options=dict(_X264_OPTIONS))
+        codec = self._video.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
+        codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
+        codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        codec.thread_type = "FRAME"
+        self._sound_track = _SoundTrack(container, sound) if sound else None
+
+    def add_frame(self, pixels: NDArray[np.uint8]) -> None:
+        if pixels.shape != (expected := (self._video.height, self._video.width, 3)):
+            raise ValueError(f"A frame has shape {pixels.shape}, not {expected}.")
+        frame = self._reformatter.reformat(
+            av.VideoFrame.from_numpy_buffer(pixels, format="rgb24"),
+            format="yuv420p",
+            dst_colorspace=Colorspace.ITU709,
+            dst_color_range=ColorRange.MPEG,
+            interpolation=_EXACT_CONVERSION,
+        )
+        frame.pts = self._frames_written
+        self._frames_written += 1
+        self._container.mux(self._video.encode(frame))
+        if self._sound_track:
+            self._sound_track.write_until(self._frames_written)
+
+    def finish(self) -> None:
+        if not self._frames_written:
+            raise ValueError("A clip needs at least one frame.")
+        self._container.mux(self._video.encode(None))
+        if self._sound_track:
+            self._sound_track.finish()
+
+
+class _SoundTrack:
+    """Written in step with the picture, so that a player can start before it has the whole file."""
+
+    def __init__(self, container: OutputContainer, sound: Sound) -> None:
+        self._container = container
+        self._sound = sound
+        self._samples_written = 0
+        self._stream = container.add_stream("aac", rate=sound.sample_rate, layout="stereo")
+        self._stream.bit_rate = _AAC_BITS_PER_SECOND
+
+    def write_until(self, frames: int) -> None:
+        self._write(self._sound.samples[:, self._samples_written : samples_in(frames, self._sound.sample_rate)])
+
+    def finish(self) -> None:
+        self._write(self._sound.samples[:, self._samples_written :])
+        self._container.mux(self._stream.encode(None))
+
+    def _write(self, samples: NDArray[np.float32]) -> None:
+        if not samples.size:
+            return
+        block = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format="fltp", layout="stereo")
+        block.sample_rate, block.pts = self._sound.sample_rate, self._samples_written
+        self._samples_written += block.samples
+        self._container.mux(self._stream.encode(block))
+
+
+def _consume_in_background(consume: Callable[[NDArray[np.uint8]], None], frames: Iterable[NDArray[np.uint8]]) -> None:
+    """A failure on either thread drops the queued frames and is raised here."""
+    worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="mp4")
+    queued: deque[Future[None]] = deque()
+
+    def consume_after(previous: Future[None] | None, frame: NDArray[np.uint8]) -> None:
+        if previous:
+            previous.result()  # FFmpeg crashes if it is given more after a failed write
+        consume(frame)
+
+    try:
+        for frame in frames:
+            queued.append(worker.submit(consume_after, queued[-1] if queued else None, frame))
+            while queued and (queued[0].done() or len(queued) > _MAX_QUEUED_FRAMES):
+                queued.popleft().result()
+        for remaining in queued:
+            remaining.result()
+    finally:
+        worker.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _open_clip(path: Path) -> Iterator[InputContainer]:
+    try:
+        with av.open(_as_url(path), "r", format="mp4") as container:
+            yield container
+    except av.FFmpegError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}. Render it again.") from error
+
+
+def _as_url(path: Path) -> str:
+    # FFmpeg would take a folder named like "12:30" for a protocol.
+    return f"file:{path}"

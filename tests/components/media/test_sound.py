@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+from numpy.typing import NDArray
+
+from components.errors import NumericError
+from components.media.sound import fit_sound
+
+RATE = 32_000
+TONE: NDArray[np.float32] = np.sin(np.arange(2 * RATE, dtype=np.float32) / 10).reshape(2, RATE)
+
+
+def test_a_long_waveform_is_trimmed_and_otherwise_untouched() -> None:
+    sound = fit_sound(TONE, 5, RATE)
+    np.testing.assert_array_equal(sound.samples, TONE[:, :6667])
+    assert (sound.gain, sound.warnings) == (1.0, ())
+
+
+def test_a_short_waveform_is_padded_with_silence() -> None:
+    sound = fit_sound(TONE, 48, RATE)
+    np.testing.assert_array_equal(sound.samples, np.concatenate([TONE, np.zeros_like(TONE)], axis=1))
+
+
+def test_a_loud_waveform_is_scaled_and_the_gain_reported() -> None:
+    sound = fit_sound(TONE * np.float32(1.5), 24, RATE)
+    np.testing.assert_allclose(sound.samples, TONE, atol=1e-5)
+    assert np.abs(sound.samples).max() <= 1
+    assert sound.gain == pytest.approx(1 / 1.5, abs=1e-5)
+    assert "0.667" in sound.warnings[0]
+
+
+@pytest.mark.parametrize("levels", [(0.0, 0.0), (0.2, -0.3)])
+def test_a_constant_waveform_warns_even_when_padded(levels: tuple[float, float]) -> None:
+    waveform = np.repeat(np.array(levels, np.float32)[:, None], 100, axis=1)
+    assert "constant" in fit_sound(waveform, 24, RATE).warnings[0]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_one_bad_sample_is_a_named_failure(value: float) -> None:
+    waveform = TONE.copy()
+    waveform[1, 77] = value
+    with pytest.raises(NumericError, match="sound"):
+        fit_sound(waveform, 24, RATE)
