@@ -1,0 +1,192 @@
+"""Telling a person or a program, on standard error, how far a run has come."""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Literal, Protocol
+
+from components.tracking.terminal import ForgivingStream, printable
+
+HEARTBEAT_SECONDS = 2.0
+PLAIN_LINE_SECONDS = 3.0
+
+EventKind = Literal["stage", "progress", "note", "warning", "heartbeat"]
+
+
+class Progress(Protocol):
+    def stage(self, name: str) -> None: ...
+
+    def advance(self, done: int, total: int) -> None:
+        """Within the current stage, in any unit and from any thread."""
+
+    def note(self, message: str) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Event:
+    event: EventKind
+    stage: str | None
+    done: int | None
+    total: int | None
+    message: str | None
+    elapsed: float
+
+
+class SilentProgress:
+    def stage(self, name: str) -> None: ...
+
+    def advance(self, done: int, total: int) -> None: ...
+
+    def note(self, message: str) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _EventProgress:
+    """Turns calls from any thread, and a heartbeat, into one orderly series of events."""
+
+    def __init__(self, show: Callable[[Event], None]) -> None:
+        self._show = show
+        self._started = time.monotonic()
+        self._stage: str | None = None
+        self._done: int | None = None
+        self._total: int | None = None
+        self._shown_percent: int | None = None
+        self._lock = threading.RLock()  # re-entrant, because a signal handler may report too
+        self._closed = threading.Event()
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+
+    def stage(self, name: str) -> None:
+        with self._lock:
+            self._stage, self._done, self._total, self._shown_percent = name, None, None, None
+            self._emit("stage")
+
+    def advance(self, done: int, total: int) -> None:
+        with self._lock:
+            self._done, self._total = int(done), int(total)
+            # Byte counts arrive by the thousand.
+            percent = 100 * done // total if total else 0
+            if percent != self._shown_percent:
+                self._shown_percent = percent
+                self._emit("progress")
+
+    def note(self, message: str) -> None:
+        self._emit("note", message)
+
+    def warn(self, message: str) -> None:
+        self._emit("warning", message)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+
+    def _beat(self) -> None:
+        while not self._closed.wait(HEARTBEAT_SECONDS):
+            with self._lock:
+                if not self._closed.is_set():
+                    self._emit("heartbeat")
+
+    def _emit(self, kind: EventKind, message: str | None = None) -> None:
+        with self._lock:
+            elapsed = round(time.monotonic() - self._started, 3)
+            self._show(Event(kind, self._stage, self._done, self._total, message, elapsed))
+
+
+class JsonProgress(_EventProgress):
+    """One JSON object a line, each with all the fields of `Event`."""
+
+    def __init__(self) -> None:
+        stream = ForgivingStream(sys.stderr)
+        super().__init__(lambda event: print(json.dumps(asdict(event)) + "\n", end="", file=stream))
+
+
+class BarProgress(_EventProgress):
+    """A bar on a terminal; plain lines in a pipe or a log file."""
+
+    def __init__(self) -> None:
+        stream = ForgivingStream(sys.stderr)
+        self._display = _Bar(stream) if _can_redraw(stream) else _PlainLines(stream)
+        super().__init__(self._display.show)
+
+    def close(self) -> None:
+        super().close()
+        if isinstance(self._display, _Bar):
+            self._display.finish_stage()
+
+
+class _PlainLines:
+    def __init__(self, stream: ForgivingStream) -> None:
+        self._stream = stream
+        self._last_line_at = 0.0
+
+    def show(self, event: Event) -> None:
+        is_routine = event.event == "heartbeat" or (event.event == "progress" and event.done != event.total)
+        if is_routine and event.elapsed - self._last_line_at < PLAIN_LINE_SECONDS:
+            return
+        self._last_line_at = event.elapsed
+        self._stream.write(f"[{event.elapsed:6.1f}s] {_describe(event)}\n")
+
+
+class _Bar:
+    """The current stage's bar, which leaves a line with the stage's time behind."""
+
+    def __init__(self, stream: ForgivingStream) -> None:
+        # Imported here, since only a terminal needs it and refusals should be quick.
+        from rich import progress
+        from rich.console import Console
+
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description:<17}", markup=False),
+            progress.BarColumn(bar_width=28),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            console=Console(file=stream, markup=False, emoji=False, highlight=False),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=4,
+            speed_estimate_period=3600,  # the default of 30 s never sees two slow steps
+        )
+
+    def show(self, event: Event) -> None:
+        if event.event == "stage":
+            self.finish_stage()
+            self._bar.add_task(printable(event.stage or ""), total=None)
+            self._bar.start()
+        elif event.message is not None:
+            style = "yellow" if event.event == "warning" else None
+            self._bar.console.print(_describe(event), style=style, soft_wrap=True)
+        elif event.total:
+            for task in self._bar.task_ids:
+                self._bar.update(task, completed=event.done, total=event.total)
+
+    def finish_stage(self) -> None:
+        for task in self._bar.tasks:
+            self._bar.stop()
+            self._bar.remove_task(task.id)
+            self._bar.console.print(f"{task.description:<17} {task.elapsed:6.1f} s", style="dim")
+
+
+def _can_redraw(stream: ForgivingStream) -> bool:
+    return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+
+
+def _describe(event: Event) -> str:
+    if event.message is not None:
+        prefix = "Warning: " if event.event == "warning" else ""
+        return prefix + "\n".join(printable(line) for line in event.message.splitlines())
+    stage = printable(event.stage or "starting")
+    if event.done is not None and event.total:
+        return f"{stage}: {event.done:,} of {event.total:,} ({100 * event.done // event.total}%)"
+    return f"{stage}: still working" if event.event == "heartbeat" else stage
