@@ -1,0 +1,132 @@
+"""What a back end must offer. Values cross this boundary as NumPy arrays, or as CPU tensors where BF16 is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from components.h3.attention import AttentionPolicy
+from components.h3.config import TransformerConfig
+from components.h3.layout import Floats, Layout
+from components.h3.prompt import PromptTokens
+from components.hardware import Device, Holding
+from components.weights.header import Part
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Array = Any  # a back end's own float32 array, which supports `+` and `*`
+Weights = dict[str, "Tensor"]
+Tick = Callable[[int, int], None]  # (done, total)
+
+
+class WeightFormat(Protocol):
+    """How a block's matrices are stored. Its back end also asks it for the layers that multiply by them."""
+
+    def pack(self, weight: Tensor) -> Weights:
+        """Round some float32 rows of a matrix. The parts of consecutive runs of rows are joined along axis 0."""
+
+    def unpack(self, parts: Weights) -> Tensor:
+        """The float32 values that the parts stand for."""
+
+
+@dataclass(frozen=True)
+class ModulationTable:
+    """All that the AdaLN weights contribute to a run. A scale s is used as 1 + s."""
+
+    blocks: Tensor  # [step, block, Slot, (shift, scale, gate) of attention and then of the MLP, hidden]
+    final: Tensor  # [step, (video, audio), (shift, scale), hidden]
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    """Everything that stays the same through the steps of one request."""
+
+    layout: Layout
+    attention: AttentionPolicy
+    text: Tensor  # [text rows, text_dim]
+    keyframe_rows: Floats  # [keyframe rows, 96], already noised
+    modulation: ModulationTable
+
+
+class Predictor(Protocol):
+    def __call__(self, video: Array, audio: Array, step: int) -> tuple[Array, Array]:
+        """The velocities of the generated video and audio rows."""
+
+    def kernels(self) -> dict[str, str]:
+        """What really ran as `attention`, `dense_attention`, `linear` and `passes`."""
+
+    def exact_share(self) -> float | None:
+        """The share of key blocks that Sol read exactly, if Sol ran."""
+
+
+class LargeModel(Protocol):
+    def release(self) -> None:
+        """Its stage is over: leave the device, unless it is resident. It stays usable."""
+
+
+class Transformer(LargeModel, Protocol):
+    def occupy(self, tick: Tick) -> None:
+        """Bring in the weights that its placement keeps on the device or on the host."""
+
+    def warm_up(self, layout: Layout, attention: AttentionPolicy) -> None:
+        """Compile and check any kernels that this request will use."""
+
+    def predictor(self, conditioning: Conditioning) -> Predictor: ...
+
+
+class TextEncoder(LargeModel, Protocol):
+    def encode(self, tokens: PromptTokens, part: Part, tick: Tick) -> Tensor:
+        """The hidden state after layer 50, on the CPU. `part` has the vision tower if the tokens have pictures."""
+
+
+class VideoDecoder(LargeModel, Protocol):
+    def decode(self, latents: Floats, tick: Tick) -> Iterator[NDArray[np.uint8]]:
+        """[24, T, h, w] in the VAE's own scale, to successive chunks of [frames, height, width, 3]."""
+
+
+class Backend(Protocol):
+    """Built from a `Hardware`. Building one raises ResourceError if its package or device is missing."""
+
+    device: Device
+    merge_device: str  # the torch device on which weights are summed and packed
+
+    def unquantized(self) -> WeightFormat: ...
+
+    def transformer(
+        self, config: TransformerConfig, read_unit: Callable[[str], Weights], weight_format: Any, holding: Holding
+    ) -> Transformer:
+        """`read_unit` gives one of `config.units` on the CPU.
+
+        A matrix `m` arrives as `m.<part>` for each part that `pack` made, with `m.down` [r, in] and `m.up` [out, r]
+        beside them if an adapter is to be added at run time. Every other tensor is float32.
+        """
+
+    def text_encoder(self, part: Part, holding: Holding) -> TextEncoder: ...
+
+    def video_decoder(self, part: Part, holding: Holding) -> VideoDecoder: ...
+
+    def encode_pictures(self, part: Part, pixels: Floats) -> Floats:
+        """Normalised [n, 3, H, W] pictures to the [n, 48, H/16, W/16] means and log-variances of their latents."""
+
+    def decode_audio(self, part: Part, latents: Floats) -> Floats:
+        """[2, 32, A] in the VAE's own scale, to [2, samples]."""
+
+    def to_device(self, values: Floats) -> Array: ...
+
+    def to_numpy(self, values: Array) -> Floats: ...
+
+    def all_finite(self, values: Array) -> bool:
+        """Waits for the values, so it also ends a step."""
+
+    def is_out_of_memory(self, error: Exception) -> bool: ...
+
+    def reset_peak(self) -> None:
+        """Return cached memory to the system, and start a new measurement."""
+
+    def peak_bytes(self) -> int:
+        """Waits for the device. Zero where its memory is not counted apart from the host's."""

@@ -1,0 +1,67 @@
+"""Which keys each query reads. These are the `vsa` options; each back end carries them out in its own way."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from components.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Dense:
+    name: ClassVar[str] = "dense"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SparseExcept:
+    dense_steps: int = 0
+    dense_layers: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if min((self.dense_steps, *self.dense_layers)) < 0:
+            raise RequestError("vsa.dense_steps and vsa.dense_layers count from 0 and cannot be negative.")
+
+    def is_dense(self, step: int, block: int) -> bool:
+        return step < self.dense_steps or block in self.dense_layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained(_SparseExcept):
+    """FastH3's VSA: each video tile reads the prefix and its best video tiles, and a gate adds a pooled summary."""
+
+    name: ClassVar[str] = "trained"
+    sparsity: float | None = None  # None until it is taken from the recipe
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sparsity is not None and not 0 <= self.sparsity < 1:
+            raise RequestError(f"vsa.sparsity is the share of tiles dropped, from 0 to below 1, not {self.sparsity}.")
+
+    def kept_tiles(self, video_tiles: int) -> int:
+        assert self.sparsity is not None
+        return max(1, min(math.ceil((1 - self.sparsity) * video_tiles), video_tiles))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Trained):
+    """Trained VSA where there are gates, else dense. Planning replaces it with one of the two."""
+
+    name: ClassVar[str] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sol(_SparseExcept):
+    """Training-free: blocks that score above a threshold are read exactly, and each other one as a pooled key."""
+
+    name: ClassVar[str] = "sol"
+    tau: float = 1.0
+    variance: Literal["exact", "diag"] = "exact"
+    dense_prefix: bool = True  # the rows before the video are exact as keys, and dense as queries
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not math.isfinite(self.tau):
+            raise RequestError(f"vsa.tau must be a finite number, not {self.tau}.")
+
+
+AttentionPolicy = Dense | Trained | Sol

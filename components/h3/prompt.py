@@ -1,0 +1,61 @@
+"""The token sequence that the text encoder reads: each keyframe's label and vision block, then the prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from components.h3.layout import Floats, Indices
+
+TEXT_ENCODER_LAYERS = 50
+PICTURE_EXTRA_ROWS = 8  # a keyframe's label and two delimiters, in the released tokenizer
+
+
+@dataclass(frozen=True)
+class VisionTokens:
+    start: int
+    pad: int
+    end: int
+
+
+@dataclass(frozen=True, eq=False)
+class PromptTokens:
+    ids: Indices
+    positions: Indices  # [3, tokens]: Qwen3-VL's rotary (time, height, width)
+    is_vision: NDArray[np.bool_]  # whole vision blocks, delimiters included: the transformer treats them as video
+    picture_rows: Indices  # the tokens whose embeddings the vision tower supplies
+    patches: Floats  # [patches, values], all pictures' in turn; empty without pictures
+    grids: Indices  # [pictures, 3]: each picture's patches along time, height and width
+
+
+def assemble_prompt(
+    prompt: Sequence[int], labels: Sequence[Sequence[int]], vision: VisionTokens, patches: Floats, grids: Indices
+) -> PromptTokens:
+    ids: list[int] = []
+    is_vision: list[bool] = []
+    picture_rows: list[int] = []
+    positions = [np.zeros((3, 0), dtype=np.int64)]
+
+    def append(tokens: Sequence[int], in_vision_block: bool, offsets: Indices | None = None) -> None:
+        origin = max(int(earlier.max(initial=-1)) for earlier in positions) + 1
+        positions.append(origin + (np.tile(np.arange(len(tokens)), (3, 1)) if offsets is None else offsets))
+        ids.extend(tokens)
+        is_vision.extend([in_vision_block] * len(tokens))
+
+    for label, (_, down, across) in zip(labels, grids, strict=True):
+        merged = np.indices((1, down // 2, across // 2)).reshape(3, -1)  # 2x2 patches make one token
+        append(label, False)
+        append([vision.start], True)
+        picture_rows.extend(range(len(ids), len(ids) + merged.shape[1]))
+        append([vision.pad] * merged.shape[1], True, merged)
+        append([vision.end], True)
+    append(prompt, False)
+    return PromptTokens(
+        ids=np.array(ids, dtype=np.int64),
+        positions=np.concatenate(positions, axis=1),
+        is_vision=np.array(is_vision),
+        picture_rows=np.array(picture_rows, dtype=np.int64),
+        patches=patches,
+        grids=grids,
+    )

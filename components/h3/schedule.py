@@ -1,0 +1,140 @@
+"""Noise schedules, and the recipes that say which one a set of weights was trained for."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+
+from components.errors import RequestError
+
+KEYFRAME_TIMESTEP = 0.999
+MAX_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One forward at each position. Video and audio share the positions, and each applies its own shift."""
+
+    positions: tuple[float, ...]
+    video_shift: float
+    audio_shift: float
+
+    def __post_init__(self) -> None:
+        if not self.positions or self.positions[0] > 1 or not all(a > b for a, b in pairwise((*self.positions, 0))):
+            rungs = [round(1000 * position, 3) for position in self.positions]
+            raise RequestError(f"A ladder's rungs must fall strictly, from at most 1000 to above 0, unlike {rungs}.")
+        for shift in (self.video_shift, self.audio_shift):
+            if not (math.isfinite(shift) and shift > 0):
+                raise RequestError(f"A schedule's shifts must be finite and positive, not {shift}.")
+
+    @property
+    def steps(self) -> int:
+        return len(self.positions)
+
+    @property
+    def kind(self) -> str:
+        return "uniform" if self.positions == uniform(self.steps) else "ladder"
+
+    @property
+    def video_sigmas(self) -> list[float]:
+        return self._sigmas(self.video_shift)
+
+    @property
+    def audio_sigmas(self) -> list[float]:
+        return self._sigmas(self.audio_shift)
+
+    def timesteps(self) -> list[tuple[float, float, float]]:
+        """The (video, audio, keyframe) timesteps of each forward, as float32 values: 0 is noise and 1 is clean."""
+        sigmas = zip(self.video_sigmas[:-1], self.audio_sigmas[:-1], strict=True)
+        return [(_f32(1 - video), _f32(1 - audio), _f32(max(1 - video, KEYFRAME_TIMESTEP))) for video, audio in sigmas]
+
+    def distinct_timesteps(self) -> list[float]:
+        return sorted({timestep for forward in self.timesteps() for timestep in forward})
+
+    def __str__(self) -> str:
+        grid = "a uniform grid" if self.kind == "uniform" else f"rungs {[round(p * 1000) for p in self.positions]}"
+        return f"{self.steps} forwards on {grid}, shifts {self.video_shift:g} and {self.audio_shift:g}"
+
+    def _sigmas(self, shift: float) -> list[float]:
+        return [shift * position / (1 + (shift - 1) * position) for position in (*self.positions, 0.0)]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a checkpoint or an adapter is meant to be run."""
+
+    source: str
+    schedule: Schedule
+    distilled: bool = True
+    sparsity: float | None = None
+    other_steps: tuple[int, ...] = ()  # further step counts that its authors support
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """The `scheduler` group: the user's changes to a recipe's schedule."""
+
+    grid: Literal["auto", "uniform", "ladder"] = "auto"
+    steps: int | None = None
+    video_shift: float | None = None
+    audio_shift: float | None = None
+    rungs: tuple[float, ...] | None = None
+
+    def schedule(self, recipe: Recipe) -> Schedule:
+        trained = recipe.schedule
+        return Schedule(
+            self._positions(recipe),
+            trained.video_shift if self.video_shift is None else self.video_shift,
+            trained.audio_shift if self.audio_shift is None else self.audio_shift,
+        )
+
+    def _positions(self, recipe: Recipe) -> tuple[float, ...]:
+        trained = recipe.schedule
+        if self.steps is not None and not 1 <= self.steps <= MAX_STEPS:
+            raise RequestError(f"scheduler.steps counts forwards, from 1 to {MAX_STEPS}, not {self.steps}.")
+        if self.rungs is not None:
+            positions, origin = ladder(self.rungs), "scheduler.rungs"
+        elif self.grid == "uniform" or (self.grid == "auto" and trained.kind == "uniform"):
+            return uniform(self.steps or trained.steps)
+        elif trained.kind == "ladder":
+            positions, origin = trained.positions, recipe.source
+        else:
+            raise RequestError(
+                f"scheduler=ladder needs rungs, and {recipe.source} has none. "
+                "Give scheduler.rungs=[999,749,500,250], or use scheduler=uniform."
+            )
+        if self.steps not in (None, len(positions)):
+            raise RequestError(
+                f"scheduler.steps={self.steps} does not match the {len(positions)} rungs of {origin}."
+                f"{_grid_points_hint(self.steps, len(positions))} Leave it unset, or add scheduler=uniform."
+            )
+        return positions
+
+
+def uniform(steps: int) -> tuple[float, ...]:
+    return tuple(1 - step / steps for step in range(steps))
+
+
+def ladder(rungs: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(rung / 1000 for rung in rungs)
+
+
+def off_recipe_warning(schedule: Schedule, recipe: Recipe) -> str | None:
+    trained = recipe.schedule
+    supported = [trained, *(replace(trained, positions=uniform(steps)) for steps in recipe.other_steps)]
+    if not recipe.distilled or schedule in supported:
+        return None
+    hint = _grid_points_hint(schedule.steps, trained.steps)
+    return f"{recipe.source} was trained for {trained}, but runs {schedule}.{hint}"
+
+
+def _grid_points_hint(asked: int | None, trained: int) -> str:
+    if asked != trained + 1:
+        return ""
+    return f" Steps count forwards here: what other runners call {asked} steps is scheduler.steps={trained}."
+
+
+def _f32(value: float) -> float:
+    return float(np.float32(value))

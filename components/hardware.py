@@ -1,0 +1,67 @@
+"""The `hardware` group: where a run computes, in what precision, and where its large models wait."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from components.errors import RequestError
+
+Placement = Literal["resident", "staged", "streamed"]
+PlacementChoice = Literal["auto", "resident", "staged", "streamed"]
+
+
+@dataclass(frozen=True)
+class PlacementChoices:
+    text_encoder: PlacementChoice = "auto"
+    transformer: PlacementChoice = "auto"
+    vae: PlacementChoice = "auto"
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Where one large model's layers are.
+
+    Resident ones stay on the device. Staged ones are all on it during their stage, and streamed ones one at a time;
+    otherwise both wait in host memory, or on disk without `on_host`.
+    """
+
+    placement: Placement
+    on_host: bool = False
+
+
+@dataclass(frozen=True)
+class Hardware:
+    backend: Literal["torch", "mlx"]
+    device: Literal["cpu", "cuda", "metal"]
+    dtype: Literal["bfloat16", "float32"]
+    kernels: Literal["fast", "plain"] = "fast"
+    placement: PlacementChoices | PlacementChoice = "auto"
+    memory_gib: float | None = None  # caps the device memory that a plan uses, and stands in for an absent device
+    host_memory_gib: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.backend, self.device) in (("torch", "metal"), ("mlx", "cuda")):
+            raise RequestError(f"hardware.backend={self.backend} does not run on hardware.device={self.device}.")
+        if any(not 0 < gib < 2**20 for gib in (self.memory_gib, self.host_memory_gib) if gib is not None):
+            raise RequestError("hardware.memory_gib and hardware.host_memory_gib must be positive numbers of GiB.")
+
+    @property
+    def placements(self) -> PlacementChoices:
+        choice = self.placement
+        return PlacementChoices(choice, choice, choice) if isinstance(choice, str) else choice
+
+    @property
+    def shares_host_memory(self) -> bool:
+        return self.device != "cuda"
+
+    @property
+    def item_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+
+@dataclass(frozen=True)
+class Device:
+    """What was found at run time."""
+
+    name: str
+    memory_bytes: int
+    capability: float | None = None  # CUDA's compute capability

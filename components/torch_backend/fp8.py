@@ -1,0 +1,47 @@
+"""`quantization=fp8`: E4M3 weights with a scale for each output channel, and activations with one for each token."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from components.backend import Weights
+from components.torch_backend.linear import Linear
+from components.torch_backend.passes import Fp8Rows, Passes, Rows, quantize_rows
+
+# Fast accumulation gains nothing on a few rows, and CUDA 12.9 can refuse it there.
+FAST_ACCUMULATION_FROM_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Fp8Linear:
+    weight: Fp8Rows
+    dtype: torch.dtype
+    passes: Passes
+    takes_fp8 = True
+
+    def __call__(self, x: Rows) -> Tensor:
+        codes, scales = x if isinstance(x, Fp8Rows) else self.passes.quantize(x)
+        return torch._scaled_mm(
+            codes,
+            self.weight.codes.T,
+            scales,
+            self.weight.scales.view(1, -1),
+            out_dtype=self.dtype,
+            use_fast_accum=len(codes) >= FAST_ACCUMULATION_FROM_ROWS,
+        )
+
+
+@dataclass(frozen=True)
+class Fp8:
+    name = "fp8 row-wise scaled_mm"
+
+    def pack(self, weight: Tensor) -> Weights:
+        codes, scales = quantize_rows(weight)
+        return {"weight": codes, "scales": scales}
+
+    def unpack(self, parts: Weights) -> Tensor:
+        return parts["weight"].float() * parts["scales"]
+
+    def linear(self, parts: Weights, dtype: torch.dtype, passes: Passes) -> Linear:
+        return Fp8Linear(Fp8Rows(parts["weight"], parts["scales"]), dtype, passes)

@@ -1,0 +1,77 @@
+"""Linear layers over unquantized weights, and the run-time adapter branch that any layer can carry."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from components.backend import WeightFormat, Weights
+from components.torch_backend.passes import Passes, Rows
+
+
+class Linear(Protocol):
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether the pass before it may hand over rows that are already quantized."""
+
+    def __call__(self, x: Rows) -> Tensor: ...
+
+
+class TorchFormat(WeightFormat, Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def linear(self, parts: Weights, dtype: torch.dtype, passes: Passes) -> Linear:
+        """A layer over parts that are on the device. Its outputs have `dtype`."""
+
+
+@dataclass(frozen=True)
+class DenseLinear:
+    weight: Tensor
+    takes_fp8 = False
+
+    def __call__(self, x: Rows) -> Tensor:
+        assert isinstance(x, Tensor)
+        return F.linear(x, self.weight)
+
+
+@dataclass(frozen=True)
+class Unquantized:
+    dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def pack(self, weight: Tensor) -> Weights:
+        return {"weight": weight.to(self.dtype)}
+
+    def unpack(self, parts: Weights) -> Tensor:
+        return parts["weight"].float()
+
+    def linear(self, parts: Weights, dtype: torch.dtype, passes: Passes) -> Linear:
+        return DenseLinear(parts["weight"])
+
+
+@dataclass(frozen=True)
+class BranchedLinear:
+    """Adds `up @ down` at run time, which keeps a small update out of the weights' rounding."""
+
+    base: Linear
+    down: Tensor
+    up: Tensor
+    takes_fp8 = False
+
+    def __call__(self, x: Rows) -> Tensor:
+        assert isinstance(x, Tensor)
+        return self.base(x).addmm_(F.linear(x, self.down), self.up.T)
+
+
+def build_linear(
+    weights: Weights, matrix: str, weight_format: TorchFormat, dtype: torch.dtype, passes: Passes
+) -> Linear:
+    parts = {name.removeprefix(f"{matrix}."): part for name, part in weights.items() if name.startswith(f"{matrix}.")}
+    base = weight_format.linear(parts, dtype, passes)
+    return BranchedLinear(base, parts["down"], parts["up"]) if "down" in parts else base

@@ -1,0 +1,122 @@
+"""Reading and checking safetensors headers, without a tensor framework and without touching the weights."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from components.errors import RequestError, ResourceError
+from components.h3.config import Shape
+
+MAX_HEADER_BYTES = 32 << 20
+ITEM_BYTES = {
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
+    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
+    **dict.fromkeys(("U32", "I32", "F32"), 4),
+    **dict.fromkeys(("U64", "I64", "F64"), 8),
+}
+FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
+_LOOK_ALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the weights with `git lfs pull`",
+    b"PK\x03\x04": "a zip archive or a PyTorch pickle, which is never read. Use a safetensors file",
+    b"GGUF": "a GGUF file. Use a safetensors file",
+    b"<!DOCTYPE": "a web page. Download the file itself",
+    b"<html": "a web page. Download the file itself",
+}
+
+ReadBytes = Callable[[int, int], bytes]  # (offset, count)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: str  # a path, or a hub address while the file is not yet downloaded
+    dtype: str
+    shape: Shape
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Header:
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The text encoder or a VAE: its config, and the tensors of those shards that a run needs."""
+
+    config: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+    def under(self, prefix: str) -> dict[str, StoredTensor]:
+        return {name.removeprefix(prefix): stored for name, stored in self.tensors.items() if name.startswith(prefix)}
+
+
+def read_header(path: Path) -> Header:
+    try:
+        return parse_header(str(path), path.stat().st_size, lambda offset, count: read_bytes(path, offset, count))
+    except FileNotFoundError as error:
+        raise ResourceError(f"{path} is missing. Download it again.") from error
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def read_bytes(path: Path, offset: int, count: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(count)
+
+
+def parse_header(file: str, size: int, read: ReadBytes) -> Header:
+    opening = read(0, 32)
+    for mark, finding in _LOOK_ALIKES.items():
+        if opening.startswith(mark):
+            raise RequestError(f"{file} is {finding}.")
+    length = int.from_bytes(opening[:8], "little")
+    if opening[8:9] != b"{":
+        raise RequestError(f"{file} is not a safetensors file, and no other kind of weights is read.")
+    if length > MAX_HEADER_BYTES:
+        raise RequestError(f"{file} declares a header of {length:,} bytes, past the limit of {MAX_HEADER_BYTES:,}.")
+    _require_size(file, size, 8 + length)
+    try:
+        entries = json.loads(read(8, length), object_pairs_hook=_without_duplicates)
+        metadata = {key: str(value) for key, value in (entries.pop("__metadata__", None) or {}).items()}
+        tensors = {name: _stored_tensor(file, 8 + length, name, entry) for name, entry in entries.items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise RequestError(f"{file} has a damaged header ({error}). Download it again.") from error
+    _require_size(file, size, max((stored.offset + stored.nbytes for stored in tensors.values()), default=0))
+    return Header(tensors, metadata)
+
+
+def _stored_tensor(file: str, payload_start: int, name: str, entry: dict[str, Any]) -> StoredTensor:
+    begin, end = entry["data_offsets"]
+    if entry["dtype"] not in ITEM_BYTES:
+        raise RequestError(f"{file} stores {name!r} as {entry['dtype']!r}, which is not supported. Use a BF16 file.")
+    if not all(type(number) is int and number >= 0 for number in (begin, end, *entry["shape"])):
+        raise ValueError(f"{name!r} has an impossible shape or offset")
+    stored = StoredTensor(file, entry["dtype"], tuple(entry["shape"]), payload_start + begin)
+    if stored.nbytes != end - begin:
+        raise ValueError(f"the size of {name!r} does not match its shape")
+    return stored
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in entries:
+            raise ValueError(f"{key!r} appears twice")
+        entries[key] = value
+    return entries
+
+
+def _require_size(file: str, size: int, needed: int) -> None:
+    if size < needed:
+        raise RequestError(
+            f"{file} is truncated: it has {size:,} of {needed:,} bytes. Delete it and download it again."
+        )

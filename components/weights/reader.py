@@ -1,0 +1,74 @@
+"""Reading tensors, or some of their rows, into memory of their own.
+
+Plain reads, because the pages of a mapped file count against the process until the whole shard is closed.
+"""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from components.errors import ResourceError
+from components.h3.layout import Indices
+from components.weights.header import ITEM_BYTES, StoredTensor
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "F32": torch.float32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F64": torch.float64,
+}
+_MAX_READ = 1 << 30  # macOS refuses reads of 2 GiB or more
+_THREADS_FROM_BYTES = 64 << 20
+
+
+def read_tensor(stored: StoredTensor, rows: Indices | None = None, pinned: bool = False) -> torch.Tensor:
+    """The whole tensor, or the given rows in the given order."""
+    shape = stored.shape if rows is None else (len(rows), *stored.shape[1:])
+    tensor = torch.empty(shape, dtype=DTYPES[stored.dtype], pin_memory=pinned)
+    if tensor.numel():
+        fill(tensor, stored, rows)
+    return tensor
+
+
+def read_tensors(tensors: Mapping[str, StoredTensor], pinned: bool = False) -> dict[str, torch.Tensor]:
+    if sum(stored.nbytes for stored in tensors.values()) < _THREADS_FROM_BYTES:
+        return {name: read_tensor(stored, pinned=pinned) for name, stored in tensors.items()}
+    with ThreadPoolExecutor(8) as pool:
+        return dict(zip(tensors, pool.map(lambda s: read_tensor(s, pinned=pinned), tensors.values()), strict=True))
+
+
+def fill(tensor: torch.Tensor, stored: StoredTensor, rows: Indices | None) -> None:
+    target = memoryview(tensor.view(-1).view(torch.uint8).numpy())
+    spans = [(0, 0, len(target))]
+    if rows is not None:
+        row_bytes = prod(stored.shape[1:]) * ITEM_BYTES[stored.dtype]
+        breaks = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+        spans = [(int(rows[a]) * row_bytes, a * row_bytes, b * row_bytes) for a, b in pairwise(breaks)]
+    try:
+        with Path(stored.file).open("rb", buffering=0) as file:
+            for offset, begin, end in spans:
+                file.seek(stored.offset + offset)
+                while begin < end:
+                    count = file.readinto(target[begin : min(end, begin + _MAX_READ)])
+                    if not count:
+                        raise ResourceError(f"{stored.file} became shorter while it was being read. Run again.")
+                    begin += count
+    except OSError as error:
+        raise ResourceError(f"Cannot read {stored.file}: {error.strerror}. Check the file and run again.") from error
