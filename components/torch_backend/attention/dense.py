@@ -1,5 +1,7 @@
 """Dense attention, and the interface that the sparse kinds share with it."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch.nn.functional as F
@@ -17,13 +19,21 @@ class Attention(Protocol):
     def exact_share(self) -> float | None: ...
 
 
+def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
+    return F.scaled_dot_product_attention(*heads_first)[0].transpose(0, 1).contiguous()
+
+
+@dataclass(frozen=True)
 class DenseAttention:
+    kernel_name: str = "sdpa"
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor] = sdpa  # there may be fewer queries than keys
+
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, step: int, block: int) -> Tensor:
-        heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
-        return F.scaled_dot_product_attention(*heads_first)[0].transpose(0, 1).contiguous()
+        return self.attend(q, k, v)
 
     def name(self) -> str:
-        return "sdpa"
+        return self.kernel_name
 
     def exact_share(self) -> float | None:
         return None

@@ -1,0 +1,106 @@
+"""Block-sparse attention in stock PyTorch: the rows that a few query tiles read are gathered for one fused SDPA."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from components.h3.tiles import TILE_ROWS, Tiles
+from components.torch_backend.attention.tiled import Route, add_gated_, tile_of_row
+
+# Keys gathered at once: a CPU wants them to stay in its cache, and a GPU wants few launches.
+CPU_CHUNK_ELEMENTS = 2**19
+GPU_CHUNK_ELEMENTS = 2**27
+KEY_ALIGNMENT = 16  # CUDA's fused attention copies a bias whose rows are not aligned
+
+
+class Runs(NamedTuple):
+    """One head's keys and values, as runs of rows that are read whole or not at all."""
+
+    keys: Tensor
+    values: Tensor
+    bias: Tensor  # for each row, added to its logit
+    sizes: Tensor  # for each run
+    reads: Tensor  # [query tiles, runs], bool
+
+
+class GatheredReader:
+    """How much to gather depends on the data, so on a GPU each head waits once for the device."""
+
+    name = "gathered sdpa"
+
+    def __init__(self, tiles: Tiles, device: torch.device) -> None:
+        self.tiles, self.device = tiles, device
+        self.chunk_elements = CPU_CHUNK_ELEMENTS if device.type == "cpu" else GPU_CHUNK_ELEMENTS
+        self.starts, self.sizes = (torch.from_numpy(x).to(device) for x in (tiles.starts, tiles.sizes))
+        self.tile_of_row = tile_of_row(tiles, device)
+        self.tiles_by_size = {int(size): np.flatnonzero(tiles.sizes == size) for size in np.unique(tiles.sizes)}
+
+    def means(self, x: Tensor) -> Tensor:
+        # Not index_add_: its order of summation varies on a GPU, and the last bit can change which tiles are read.
+        means = x.new_empty(len(self.sizes), *x.shape[1:], dtype=torch.float32)
+        for size, members in self.tiles_by_size.items():
+            tiles = torch.from_numpy(members).to(self.device)
+            rows = x.index_select(0, self._rows_of(tiles, size).flatten())
+            means[tiles] = rows.unflatten(0, (-1, size)).mean(1, dtype=torch.float32)
+        return means.transpose(0, 1)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, route: Route) -> Tensor:
+        out = q.new_empty(q.shape)
+        for head in range(q.shape[1]):
+            runs = self._runs(k[:, head], v[:, head], route, head)
+            for tiles, size, width in self._chunks(runs, route):
+                rows = self._rows_of(tiles, size)
+                out[rows, head] = _attend_gathered(q[rows, head], runs, tiles, width)
+        if route.gated is not None:
+            add_gated_(out, route.gated, self.tile_of_row)
+        return out
+
+    def _rows_of(self, tiles: Tensor, size: int) -> Tensor:
+        return self.starts[tiles, None] + torch.arange(size, device=self.device)
+
+    def _runs(self, k: Tensor, v: Tensor, route: Route, head: int) -> Runs:
+        reads, bias = route.reads[head], k.new_zeros(len(k))
+        if route.pooled is None:
+            return Runs(k.contiguous(), v.contiguous(), bias, self.sizes, reads)
+        # A pooled tile is one more run, of a single row, that is read whenever the tile itself is not.
+        return Runs(
+            torch.cat([k, route.pooled.keys[head].to(k.dtype)]),
+            torch.cat([v, route.pooled.values[head].to(v.dtype)]),
+            torch.cat([bias, self.sizes.log().to(k.dtype)]),
+            torch.cat([self.sizes, torch.ones_like(self.sizes)]),
+            torch.cat([reads, ~reads], dim=1),
+        )
+
+    def _chunks(self, runs: Runs, route: Route) -> Iterator[tuple[Tensor, int, int]]:
+        """Query tiles of one size that read about as many rows, with that size and the most that one reads."""
+        if runs.reads.is_meta:  # there are no values to count, so take the worst case
+            widths = np.full(len(runs.reads), route.most_reads * TILE_ROWS)
+        else:
+            widths = (runs.reads * runs.sizes).sum(1).cpu().numpy()
+        for size, members in self.tiles_by_size.items():
+            members = members[members >= route.first_tile]
+            members = members[np.argsort(-widths[members], kind="stable")]
+            tiles, done = torch.from_numpy(members).to(self.device), 0
+            while done < len(members):
+                width = -(-int(widths[members[done]]) // KEY_ALIGNMENT) * KEY_ALIGNMENT
+                count = max(1, self.chunk_elements // (width * runs.keys.shape[1]))
+                yield tiles[done : done + count], size, width
+                done += count
+
+
+def _attend_gathered(q: Tensor, runs: Runs, tiles: Tensor, width: int) -> Tensor:
+    """`q` is [tiles, size, head_dim]. Each tile's keys are packed at the front of `width` places."""
+    packed_ends = (runs.reads[tiles] * runs.sizes).cumsum(1)
+    places = torch.arange(width, device=q.device).repeat(len(tiles), 1)
+    is_padding = places >= packed_ends[:, -1:]
+    places.masked_fill_(is_padding, 0)
+    run = torch.searchsorted(packed_ends, places, right=True)
+    rows = (places + (runs.sizes.cumsum(0) - packed_ends).gather(1, run)).flatten()
+
+    keys, values = (x.index_select(0, rows).view(len(tiles), 1, width, -1) for x in (runs.keys, runs.values))
+    bias = runs.bias.index_select(0, rows).view_as(places).masked_fill_(is_padding, -torch.inf)
+    return F.scaled_dot_product_attention(q[:, None], keys, values, bias[:, None, None])[:, 0]
