@@ -37,9 +37,10 @@ def display_p3_profile() -> bytes:
 
 
 def grey_ink_profile() -> bytes:
-    """A press on which any ink prints mid grey, so that a conversion which ignores the profile shows."""
-    ramp, paper, grey = bytes(range(256)), bytes([255, 128, 128]), bytes([128, 128, 128])
-    table = b"mft1\0\0\0\0\4\3\2\0" + fixed_point(*np.eye(3).flat) + ramp * 4 + paper + grey * 15 + ramp * 3
+    """A press on which cyan prints mid grey, so that a conversion which ignores the profile shows."""
+    ramp = bytes(range(256))
+    paper, grey, black = (bytes([lightness, 128, 128]) for lightness in (255, 128, 0))
+    table = b"mft1\0\0\0\0\4\3\2\0" + fixed_point(*np.eye(3).flat) + ramp * 4 + paper + grey * 14 + black + ramp * 3
     return icc_profile(b"prtrCMYKLab ", {b"A2B0": table})
 
 
