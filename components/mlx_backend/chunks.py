@@ -1,0 +1,25 @@
+"""How much work MLX is given at once.
+
+MLX allocates ahead of the device, so nearly every intermediate of one evaluation is alive at the same time. Memory is
+bounded only by evaluating in pieces. Short pieces also keep clear of macOS's watchdog for long GPU commands.
+"""
+
+import math
+from itertools import pairwise
+
+CHUNK_ROWS = 4096
+GATHER_BYTES = 768 << 20  # the keys and values that sparse attention copies for one call
+
+
+def even_chunks(count: int, limit: int) -> list[slice]:
+    """The fewest runs of at most `limit`, of equal length to within one."""
+    pieces = math.ceil(count / limit)
+    return [slice(*bounds) for bounds in pairwise(count * piece // pieces for piece in range(pieces + 1))]
+
+
+def row_chunks(rows: int) -> list[slice]:
+    return even_chunks(rows, CHUNK_ROWS)
+
+
+def longest_chunk(rows: int) -> int:
+    return max(chunk.stop - chunk.start for chunk in row_chunks(rows))
