@@ -1,0 +1,24 @@
+"""A job's measurements, as the rows that every logger records."""
+
+from typing import Any
+
+SUMS_OF_STAGES = ("request", "total")
+
+
+def step_metrics(record: dict[str, Any]) -> list[dict[str, Any]]:
+    sigmas = record.get("sigmas") or {}
+    return [
+        {"step": index + 1, "seconds": seconds}
+        | {f"{stream}_sigma": values[index] for stream, values in sigmas.items() if index < len(values or ())}
+        for index, seconds in enumerate(record.get("step_seconds") or ())
+    ]
+
+
+def stage_metrics(record: dict[str, Any]) -> list[dict[str, Any]]:
+    memory = record.get("stage_memory_bytes") or {}
+    return [
+        {"stage": stage, "seconds": seconds}
+        | {f"{place}_bytes": peak for place, peak in (memory.get(stage) or {}).items()}
+        for stage, seconds in (record.get("seconds") or {}).items()
+        if stage not in SUMS_OF_STAGES
+    ]

@@ -1,0 +1,102 @@
+import codecs
+import csv
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from components.errors import RequestError
+from components.tracking.report import write_report
+from components.tracking.summary import load_jobs, print_table, write_csv
+
+AddJob = Callable[..., object]
+
+
+def csv_rows(sweep: Path) -> list[dict[str, str]]:
+    with write_csv(sweep, load_jobs(sweep)).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_numbered_jobs_come_in_order_and_then_named_runs(tmp_path: Path, add_job: AddJob) -> None:
+    for name in (10, "a run", 2):
+        add_job(name)
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "3").write_text("a file")
+    assert [job.name for job in load_jobs(tmp_path)] == ["2", "10", "a run"]
+    with pytest.raises(RequestError, match="absent"):
+        load_jobs(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (None, "no result.json"),
+        ('{"schema": 1, "sta', "damaged"),
+        ("[]", "damaged"),
+        ('{"schema": 2, "status": "ok"}', "unknown schema 2"),
+        ('{"schema": 1, "status": []}', "unknown status"),
+    ],
+)
+def test_an_unusable_result_is_a_failed_row(tmp_path: Path, content: str | None, reason: str) -> None:
+    (tmp_path / "0").mkdir()
+    if content:
+        (tmp_path / "0" / "result.json").write_text(content)
+    [row] = csv_rows(tmp_path)
+    assert row["status"] == "failed"
+    assert reason in row["error"]
+
+
+@pytest.mark.parametrize("odd", [None, "text\udcff", [1], {"request": "slow", "host": None}, float("nan"), -1])
+def test_fields_of_any_type_leave_the_other_jobs_readable(
+    tmp_path: Path, add_job: AddJob, odd: object, capsys: pytest.CaptureFixture[str]
+) -> None:
+    names = "prompt width seconds peak_memory_bytes stage_memory_bytes distances choices settings overrides warnings"
+    add_job(0, **dict.fromkeys([*names.split(), "error", "repeats", "kernels"], odd))
+    add_job(1, seconds={"request": 1.25})
+    print_table(load_jobs(tmp_path))
+    assert "1.25 s" in capsys.readouterr().out
+    assert "1.25 s" in write_report(tmp_path, load_jobs(tmp_path)).read_text()
+    assert [row["seconds.request"] for row in csv_rows(tmp_path)][1] == "1.25"
+
+
+def test_the_csv_has_a_row_a_job_and_keeps_text_whole(tmp_path: Path, add_job: AddJob) -> None:
+    prompt = 'café, "quoted"\nnext line'
+    add_job(0, prompt=prompt, video_path="/moved/video.mp4", seconds={"mine": 2.5}, settings={"a": -1, "same": 1})
+    add_job(1, "skipped", error={"kind": "request", "message": "No FP8 here."}, settings={"a": 2, "same": 1})
+    first, second = csv_rows(tmp_path)
+    assert (tmp_path / "summary.csv").read_bytes().startswith(codecs.BOM_UTF8)
+    assert [first[key] for key in ("prompt", "video", "seconds.mine", "settings.a")] == [
+        prompt,
+        "0/video.mp4",
+        "2.5",
+        "-1",
+    ]
+    assert [second[key] for key in ("label", "status", "error", "video")] == ["a=2", "skipped", "No FP8 here.", ""]
+    assert "settings.same" not in first
+
+
+@pytest.mark.parametrize("text", ["=1+1 <script>", "+1", "-2+3", "@SUM(A1)", "\t=1", "\r=1", "  =1"])
+def test_formulas_stay_text(tmp_path: Path, add_job: AddJob, text: str) -> None:
+    add_job(0, prompt=text, error={"message": text}, warnings=[text])
+    [row] = csv_rows(tmp_path)
+    assert row["prompt"] == row["error"] == row["warnings"] == f"'{text}"
+
+
+def test_the_table_fits_80_columns_without_losing_a_number(
+    tmp_path: Path, add_job: AddJob, capsys: pytest.CaptureFixture[str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("COLUMNS", "80")
+    for number, name in enumerate(["fastvideo_fasth3", "a_long_name_" * 3]):
+        add_job(
+            number,
+            choices={"experiment": name},
+            seconds={"request": 123.45 + number, "load": 67.8},
+            peak_memory_bytes={"device": 70 * 2**30, "host": 110 * 2**30},
+            distances={"reference": "r", "video_latent": 0.1234},
+        )
+    add_job(2, "failed", choices={"experiment": "[/red]"}, error={"message": "[/oops]\x1b[2J"})
+    print_table(load_jobs(tmp_path))
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert " ".join(lines[2].split()) == "0 fastvideo_fasth3 ok 123.45 s 67.8 s 70.0 GiB 110.0 GiB *0.1234"
+    assert lines[-1] == "Job 2 failed: [/oops] [2J"
