@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 
 from components.errors import RequestError
 from components.files import atomic
-from components.media.sound import FRAME_RATE, Sound, samples_in
+from components.h3.geometry import FPS
+from components.media.sound import Sound, samples_in
 
-_X264_OPTIONS = {"crf": "18", "preset": "faster"}
+# Without cpu-independent, the rate control of x264 gives different bytes from run to run on AVX-512.
+_X264_OPTIONS = {"crf": "18", "preset": "faster", "x264-params": "cpu-independent=1"}
 _AAC_BITS_PER_SECOND = 192_000
 _MAX_QUEUED_FRAMES = 48
 # Without these flags swscale takes shortcuts that darken the picture and differ between processors.
@@ -65,7 +67,7 @@ class _Encoder:
         self._container = container
         self._reformatter = VideoReformatter()
         self._frames_written = 0
-        self._video = container.add_stream("libx264", rate=FRAME_RATE, options=dict(_X264_OPTIONS))
+        self._video = container.add_stream("libx264", rate=FPS, options=dict(_X264_OPTIONS))
         codec = self._video.codec_context
         codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
         codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from components.errors import NumericError
-
-FRAME_RATE = 24
+from components.h3.geometry import FPS
 
 
 @dataclass(frozen=True)
@@ -40,4 +39,4 @@ def fit_sound(waveform: NDArray[np.float32], frames: int, sample_rate: int) -> S
 
 def samples_in(frames: int, sample_rate: int) -> int:
     """Rounded up, in integers: with floats, a whole number of samples can come out one too many."""
-    return -(-frames * sample_rate // FRAME_RATE)
+    return -(-frames * sample_rate // FPS)

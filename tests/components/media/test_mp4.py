@@ -8,6 +8,7 @@ import av
 import numpy as np
 import pytest
 from numpy.typing import NDArray
+from PIL import Image
 
 from components.errors import RequestError, ResourceError
 from components.media import mp4
@@ -85,6 +86,16 @@ def test_the_same_frames_give_the_same_bytes_however_they_arrive(tmp_path: Path)
     channels_first = np.ascontiguousarray(frames.transpose(3, 0, 1, 2))
     for name, chunks in {"a": [frames], "b": through_one_buffer(), "c": [channels_first.transpose(1, 2, 3, 0)]}.items():
         write_mp4(tmp_path / name, chunks, WIDTH, HEIGHT, sound)
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+
+
+def test_the_bytes_do_not_depend_on_what_memory_held_before(tmp_path: Path) -> None:
+    scene = np.asarray(Image.fromarray(noise(1)[0, :20, :30]).resize((416, 224)))
+    frames = np.stack([np.roll(scene, 3 * index, axis=1) for index in range(24)])
+    for attempt in range(8):
+        litter = [np.random.default_rng(attempt).bytes(size) for size in range(1000, 120_000, 1000)]
+        del litter
+        write_mp4(tmp_path / str(attempt), [frames], 416, 224, None)
     assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
 
 
