@@ -94,5 +94,11 @@ element("position").oninput = (event) => {
 element("filter").oninput = () => showPage(0);
 element("previous").onclick = () => showPage(page - 1);
 element("next").onclick = () => showPage(page + 1);
-for (const clip of clips) clip.sound.onchange = routeSound;
+for (const { card, video, sound } of clips) {
+  sound.onchange = routeSound;
+  // A paused clip's own controls would cover the picture that is being compared.
+  video.controls = false;
+  card.onpointerenter = () => (video.controls = true);
+  card.onpointerleave = (event) => (video.controls = event.pointerType === "touch");
+}
 showPage(0);
