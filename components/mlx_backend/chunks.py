@@ -22,4 +22,4 @@ def row_chunks(rows: int) -> list[slice]:
 
 
 def longest_chunk(rows: int) -> int:
-    return max(chunk.stop - chunk.start for chunk in row_chunks(rows))
+    return math.ceil(rows / len(row_chunks(rows)))

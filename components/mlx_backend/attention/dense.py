@@ -1,0 +1,33 @@
+"""Every query reads every key."""
+
+from typing import Protocol
+
+import mlx.core as mx
+
+from components.mlx_backend.arrays import joined
+from components.mlx_backend.chunks import row_chunks
+
+
+class Attention(Protocol):
+    def name(self) -> str: ...
+
+    def __call__(
+        self, q: mx.array, k: mx.array, v: mx.array, gate: mx.array | None, step: int, block: int
+    ) -> mx.array: ...
+
+
+class DenseAttention:
+    def name(self) -> str:
+        return "mlx sdpa"
+
+    def __call__(self, q: mx.array, k: mx.array, v: mx.array, gate: mx.array | None, step: int, block: int) -> mx.array:
+        return attend(q, k, v)
+
+
+def attend(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    return joined(_fused(q[rows], k, v) for rows in row_chunks(len(q)))
+
+
+def _fused(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    q, k, v = (x.swapaxes(0, 1)[None] for x in (q, k, v))
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5)[0].swapaxes(0, 1)

@@ -1,0 +1,103 @@
+"""The MLX back end. MLX's device, limits and compile switch belong to the process, so the newest back end sets them."""
+
+import os
+import platform
+from collections.abc import Callable
+
+import mlx.core as mx
+import numpy as np
+
+from components.backend import Weights
+from components.errors import ResourceError
+from components.h3.config import TransformerConfig
+from components.h3.layout import Floats
+from components.hardware import Device, Hardware, Holding
+from components.mlx_backend.arrays import DTYPES, all_finite
+from components.mlx_backend.audio_decoder import decode_audio
+from components.mlx_backend.linear import MlxFormat, Unquantized
+from components.mlx_backend.picture_encoder import encode_pictures
+from components.mlx_backend.text_encoder import TextEncoder
+from components.mlx_backend.transformer import Transformer
+from components.mlx_backend.video_decoder import VideoDecoder
+from components.tracking.memory import host_memory_limit
+from components.weights.header import Part
+
+METAL_CACHE_BYTES = 2 << 30  # enough for one evaluation to reuse the buffers of the one before
+CPU_CACHE_BYTES = 64 << 20
+OUT_OF_MEMORY_MARKS = ("malloc]", "Insufficient Memory", "OutOfMemory", "bad_alloc", "DefaultCPUAllocator")
+
+
+class MlxBackend:
+    merge_device = "cpu"
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware, self.dtype = hardware, DTYPES[hardware.dtype]
+        on_metal = hardware.device == "metal"
+        self.device = _metal_device() if on_metal else Device(f"{platform.machine()} CPU (MLX)", host_memory_limit())
+        os.environ.setdefault("MLX_ENABLE_TF32", "0")  # from the M5 on, float32 products would keep only 10 bits
+        mx.set_default_device(mx.gpu if on_metal else mx.cpu)
+        if hardware.kernels == "fast":
+            mx.enable_compile()
+        else:
+            mx.disable_compile()
+
+        limit = self.device.memory_bytes
+        if hardware.memory_gib is not None:
+            limit = min(limit, int(hardware.memory_gib * 2**30))
+        mx.set_memory_limit(limit)
+        mx.set_cache_limit(min(limit // 8, METAL_CACHE_BYTES if on_metal else CPU_CACHE_BYTES))
+        if on_metal:
+            mx.set_wired_limit(limit)  # or macOS may page the weights out between two blocks
+
+    def unquantized(self) -> Unquantized:
+        return Unquantized(self.hardware.dtype)
+
+    def transformer(
+        self, config: TransformerConfig, read_unit: Callable[[str], Weights], weight_format: MlxFormat, holding: Holding
+    ) -> Transformer:
+        return Transformer(config, read_unit, weight_format, self.hardware, holding)
+
+    def text_encoder(self, part: Part, holding: Holding) -> TextEncoder:
+        return TextEncoder(part, self.dtype, holding)
+
+    def video_decoder(self, part: Part, holding: Holding) -> VideoDecoder:
+        return VideoDecoder(part, self.dtype, holding)
+
+    def encode_pictures(self, part: Part, pixels: Floats) -> Floats:
+        return encode_pictures(part, pixels)
+
+    def decode_audio(self, part: Part, latents: Floats) -> Floats:
+        return decode_audio(part, latents)
+
+    def to_device(self, values: Floats) -> mx.array:
+        return mx.array(values, mx.float32)
+
+    def to_numpy(self, values: mx.array) -> Floats:
+        return np.array(values)
+
+    def all_finite(self, values: mx.array) -> bool:
+        return all_finite(values)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        if isinstance(error, RuntimeError):
+            return any(mark in str(error) for mark in OUT_OF_MEMORY_MARKS)
+        return isinstance(error, MemoryError)
+
+    def reset_peak(self) -> None:
+        mx.synchronize()
+        mx.clear_cache()
+        mx.reset_peak_memory()
+
+    def peak_bytes(self) -> int:
+        mx.synchronize()
+        return max(mx.get_peak_memory(), mx.get_active_memory())  # the peak moves only on an allocation
+
+
+def _metal_device() -> Device:
+    if not mx.metal.is_available():
+        raise ResourceError(
+            "hardware.device=metal needs a Mac with Apple Silicon, and MLX finds no Metal device here. "
+            "Add dry_run=true to see the plan, or use hardware=mlx_cpu."
+        )
+    info = mx.device_info(mx.gpu)
+    return Device(str(info["device_name"]), int(info["max_recommended_working_set_size"]))

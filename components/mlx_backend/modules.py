@@ -1,0 +1,68 @@
+"""Filling mlx-vlm's modules from released tensors. A module is built lazily, so its random weights never exist."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+from mlx.utils import tree_flatten
+
+from components.errors import RequestError
+from components.h3.config import Shape
+from components.mlx_backend.arrays import evaluated, from_torch
+from components.weights.header import FLOAT_DTYPES, Part, StoredTensor
+from components.weights.reader import read_tensor
+
+Loaded = TypeVar("Loaded", bound=Module)
+
+
+@contextmanager
+def reading_config(owner: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        raise RequestError(
+            f"The {owner}'s config.json cannot be used ({type(error).__name__}: {error}). Check model.path."
+        ) from error
+
+
+def parameter_shapes(module: Module) -> dict[str, Shape]:
+    parameters: Any = tree_flatten(module.parameters())  # type: ignore[no-untyped-call]
+    return {name: parameter.shape for name, parameter in parameters}
+
+
+def released_shapes(module: Module, prefix: str) -> dict[str, Shape]:
+    """A 3-D convolution's input channels come second in the released files, and last in MLX."""
+    return {
+        prefix + name: (shape[0], shape[4], *shape[1:4]) if len(shape) == 5 else shape
+        for name, shape in parameter_shapes(module).items()
+    }
+
+
+def require(part: Part, shapes: Mapping[str, Shape]) -> None:
+    for name, shape in shapes.items():
+        stored = part.tensors.get(name)
+        if stored is None:
+            raise RequestError(f"The checkpoint has no tensor {name!r}. Check model.path, or download it again.")
+        if stored.shape != shape or stored.dtype not in FLOAT_DTYPES:
+            raise RequestError(
+                f"{stored.file} stores {name!r} as {stored.dtype} {list(stored.shape)}, but its config.json calls for "
+                f"floats of shape {list(shape)}. Check model.path, or download it again."
+            )
+
+
+def read_array(stored: StoredTensor, dtype: mx.Dtype) -> mx.array:
+    array = from_torch(read_tensor(stored)).astype(dtype)
+    return evaluated(mx.contiguous(mx.moveaxis(array, 1, 4)) if array.ndim == 5 else array)
+
+
+def load(module: Loaded, part: Part, prefix: str, dtype_of: Callable[[str], mx.Dtype] = lambda _: mx.float32) -> Loaded:
+    """Reads one tensor at a time, so that only one is ever in memory twice."""
+    shapes = released_shapes(module, prefix)
+    require(part, shapes)
+    module.load_weights(
+        [(name.removeprefix(prefix), read_array(part.tensors[name], dtype_of(name))) for name in shapes]
+    )
+    module.eval()
+    return module

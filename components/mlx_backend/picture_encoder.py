@@ -1,0 +1,36 @@
+"""The video VAE's encoder, from mlx-vlm's modules, for single frames in float32."""
+
+import mlx.core as mx
+import numpy as np
+from mlx_vlm.models.minimax_h3.config import MiniMaxH3VideoVAEConfig
+from mlx_vlm.models.minimax_h3.visual_vae import MiniMaxH3VideoCausalConv3d, MiniMaxH3VideoVAE
+
+from components.h3.geometry import PIXELS_PER_LATENT
+from components.h3.layout import Floats
+from components.mlx_backend.arrays import evaluated
+from components.mlx_backend.modules import load, reading_config
+from components.mlx_backend.tiling import Tiling
+from components.weights.header import Part
+
+
+def encode_pictures(part: Part, pixels: Floats) -> Floats:
+    vae = _load_for_single_frames(part)
+    tiling = Tiling(*(side // PIXELS_PER_LATENT for side in pixels.shape[2:]))
+
+    def encode(picture: Floats) -> mx.array:
+        tiles = tiling.cut(mx.array(picture[None, :, None]), PIXELS_PER_LATENT)
+        return tiling.stitch([evaluated(vae.quant_conv(vae.encoder(tile))[0, :, 0]) for tile in tiles], 1)
+
+    return np.stack([np.array(encode(picture)) for picture in pixels])
+
+
+def _load_for_single_frames(part: Part) -> MiniMaxH3VideoVAE:
+    """Before a lone frame a causal convolution sees only zeros, so only its last time slice is kept."""
+    with reading_config("video VAE"):
+        vae = MiniMaxH3VideoVAE(MiniMaxH3VideoVAEConfig.from_dict(part.config))
+    load(vae.encoder, part, "encoder.")
+    load(vae.quant_conv, part, "quant_conv.")
+    for module in vae.encoder.modules():
+        if isinstance(module, MiniMaxH3VideoCausalConv3d):
+            module.weight, module.temporal_padding = evaluated(mx.contiguous(module.weight[:, -1:])), 0
+    return vae

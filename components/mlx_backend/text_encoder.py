@@ -1,0 +1,94 @@
+"""Qwen3-VL up to layer 50, from mlx-vlm's layers and vision tower."""
+
+from dataclasses import fields
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import torch
+from mlx_vlm.models.qwen3_vl.config import TextConfig, VisionConfig
+from mlx_vlm.models.qwen3_vl.language import Qwen3VLDecoderLayer, Qwen3VLRotaryEmbedding
+from mlx_vlm.models.qwen3_vl.vision import VisionModel
+
+from components.backend import Tick
+from components.errors import RequestError
+from components.h3.layout import Indices
+from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
+from components.hardware import Holding
+from components.mlx_backend.arrays import evaluated, from_torch, to_torch
+from components.mlx_backend.layers import Layers
+from components.mlx_backend.modules import load, reading_config, released_shapes, require
+from components.weights.header import Part
+from components.weights.reader import read_tensor
+
+EMBEDDINGS = "model.language_model.embed_tokens.weight"
+LAYERS = [f"model.language_model.layers.{index}." for index in range(TEXT_ENCODER_LAYERS)]
+VISION_TOWER = "model.visual."
+
+
+class TextEncoder:
+    def __init__(self, part: Part, dtype: mx.Dtype, holding: Holding) -> None:
+        with reading_config("text encoder"):
+            config = text_config(part.config)
+            layer = Qwen3VLDecoderLayer(config, 0)
+        require(part, {EMBEDDINGS: (config.vocab_size, config.hidden_size)})
+        for prefix in LAYERS:
+            require(part, released_shapes(layer, prefix))
+        self.embeddings, self.dtype = part.tensors[EMBEDDINGS], dtype
+        self.rotary: Qwen3VLRotaryEmbedding = layer.self_attn.rotary_emb
+        self.layers = Layers(
+            LAYERS, lambda prefix: load(Qwen3VLDecoderLayer(config, 0), part, prefix, lambda _: dtype), holding
+        )
+
+    def encode(self, tokens: PromptTokens, part: Part, tick: Tick) -> torch.Tensor:
+        x, picture_rows = self._embed(tokens.ids), mx.array(tokens.picture_rows, mx.int32)
+        deepstack: list[mx.array] = []
+        if len(tokens.grids):
+            x[picture_rows], deepstack = self._see(tokens, part)
+            mx.clear_cache()
+        # Without the angles, a layer on a Mac would launch a custom Metal kernel, even on the CPU device.
+        angles = self.rotary(x, mx.array(tokens.positions[:, None], mx.int32))
+        causal: Any = "causal"  # the layer's annotation omits the strings that MLX accepts
+        for index in range(len(self.layers)):
+            x = evaluated(self.layers[index](x[None], causal, position_embeddings=angles)[0])
+            if index < len(deepstack):
+                x[picture_rows] += deepstack[index]
+            tick(index + 1, len(self.layers))
+        return to_torch(x)
+
+    def release(self) -> None:
+        self.layers.release()
+
+    def _embed(self, ids: Indices) -> mx.array:
+        if ids.max() >= self.embeddings.shape[0]:
+            raise RequestError(
+                f"The tokenizer gave token {ids.max()}, but the text encoder knows only {self.embeddings.shape[0]}. "
+                "Take both from one model."
+            )
+        distinct, places = np.unique(ids, return_inverse=True)
+        return from_torch(read_tensor(self.embeddings, distinct)).astype(self.dtype)[mx.array(places, mx.int32)]
+
+    def _see(self, tokens: PromptTokens, part: Part) -> tuple[mx.array, list[mx.array]]:
+        """The pictures' embeddings, and what is added to their rows after each of the first few layers."""
+        with reading_config("text encoder"):
+            tower: Any = VisionModel(vision_config(part.config))
+        load(tower, part, VISION_TOWER, lambda _: self.dtype)
+        embeddings, deepstack = evaluated(tower(mx.array(tokens.patches, self.dtype), mx.array(tokens.grids, mx.int32)))
+        return embeddings, deepstack
+
+
+def text_config(config: dict[str, Any]) -> TextConfig:
+    """The released file has `rope_scaling` and `rope_theta`; transformers now writes both into `rope_parameters`."""
+    text = config["text_config"]
+    rope = dict(text.get("rope_parameters") or text["rope_scaling"])
+    theta = rope["rope_theta"] if "rope_theta" in rope else text["rope_theta"]
+    return TextConfig(**_fields_of(TextConfig, text | {"rope_scaling": rope, "rope_theta": theta}))
+
+
+def vision_config(config: dict[str, Any]) -> VisionConfig:
+    """mlx-vlm knows the tower only by its released `model_type`."""
+    return VisionConfig(**_fields_of(VisionConfig, config["vision_config"] | {"model_type": "qwen3_vl"}))
+
+
+def _fields_of(kind: type[TextConfig | VisionConfig], values: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
