@@ -27,9 +27,9 @@ class Fp8Linear:
             self.weight.codes.T,
             scales,
             self.weight.scales.view(1, -1),
-            out_dtype=self.dtype,
+            out_dtype=torch.bfloat16 if codes.is_cuda else self.dtype,  # CUDA before 12.9 offers no float32
             use_fast_accum=len(codes) >= FAST_ACCUMULATION_FROM_ROWS,
-        )
+        ).to(self.dtype)
 
 
 @dataclass(frozen=True)

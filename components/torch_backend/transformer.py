@@ -12,11 +12,11 @@ from components.h3.attention import AttentionPolicy
 from components.h3.config import SHARED_UNIT, TransformerConfig
 from components.h3.layout import Layout, Run
 from components.hardware import Holding
-from components.torch_backend.attention.dense import Attention
+from components.torch_backend.attention.dense import Attention, DenseAttention
 from components.torch_backend.layers import Layers, to_device
 from components.torch_backend.linear import TorchFormat, build_linear
 from components.torch_backend.operations import Operations
-from components.torch_backend.passes import RowSlots
+from components.torch_backend.passes import Rows, RowSlots
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,9 @@ class Block:
     def __call__(self, x: Tensor, modulation: Tensor, sequence: Sequence, step: int, index: int) -> None:
         """Updates `x` in place. `modulation` is [6, slots, hidden]."""
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation
-        self.passes.gated_add_(x, self._attend(x, shift1, scale1, sequence, step, index), gate1, sequence.slots)
-        self.passes.gated_add_(x, self._feed_forward(x, shift2, scale2, sequence), gate2, sequence.slots)
+        add_, slots = self.passes.gated_add_, sequence.slots
+        add_(x, self.out(self._attend(x, shift1, scale1, sequence, step, index)), gate1, slots)
+        add_(x, self.fc2(self._expand(x, shift2, scale2, sequence)), gate2, slots)
 
     def _attend(self, x: Tensor, shift: Tensor, scale: Tensor, sequence: Sequence, step: int, index: int) -> Tensor:
         config, passes = self.config, self.passes
@@ -52,14 +53,15 @@ class Block:
         h = passes.norm_modulate(x, self.norm1 * (1 + scale), shift, sequence.slots, config.norm_eps, fp8)
         q, k, v = self.qkv(h).view(len(x), 3, config.heads, config.head_dim).unbind(1)
         gate = None if self.gate is None else self.gate(h).view(q.shape)
+        del h
         passes.norm_rotate_(q, self.q_norm, sequence.cos, sequence.sin, config.qk_norm_eps)
         passes.norm_rotate_(k, self.k_norm, sequence.cos, sequence.sin, config.qk_norm_eps)
-        return self.out(sequence.attention(q, k, v, gate, step, index).flatten(1))
+        return sequence.attention(q, k, v, gate, step, index).flatten(1)
 
-    def _feed_forward(self, x: Tensor, shift: Tensor, scale: Tensor, sequence: Sequence) -> Tensor:
+    def _expand(self, x: Tensor, shift: Tensor, scale: Tensor, sequence: Sequence) -> Rows:
         scale = self.norm2 * (1 + scale)
         h = self.passes.norm_modulate(x, scale, shift, sequence.slots, self.config.norm_eps, self.fc1.takes_fp8)
-        return self.fc2(self.passes.swiglu(self.fc1(h), self.fc2.takes_fp8))
+        return self.passes.swiglu(self.fc1(h), self.fc2.takes_fp8)
 
 
 class Transformer:
@@ -105,7 +107,6 @@ class Predictor:
         self.model, self.layout = model, conditioning.layout
         self.block_modulation = conditioning.modulation.blocks.to(device).transpose(2, 3)
         self.final_modulation = conditioning.modulation.final.to(device).float()
-        self.dense_attention = operations.dense_attention()
 
         angles = torch.from_numpy(self.layout.rotary_angles(model.config)).to(device)
         attention = operations.attention(conditioning.attention, self.layout)
@@ -132,7 +133,7 @@ class Predictor:
     def kernels(self) -> dict[str, str]:
         return {
             "attention": self.sequence.attention.name(),
-            "dense_attention": self.dense_attention.name(),
+            "dense_attention": self.model.operations.dense.name(),
             "linear": self.model.weight_format.name,
             "passes": self.model.operations.passes.name,
         }
@@ -147,7 +148,8 @@ class Predictor:
         identity[2::3] = 1
         angles = torch.zeros(len(text), 3 * config.rope_freqs, device=device)
         slots = RowSlots.of((Run(0, len(text), 0),), device)
-        sequence = Sequence(slots, angles.cos(), angles.sin(), self.dense_attention)
+        # Stock attention takes any number of rows, where cuDNN refuses a prompt of one token.
+        sequence = Sequence(slots, angles.cos(), angles.sin(), DenseAttention())
         for index, block in enumerate(self.model.refiner):
             block(text, identity, sequence, 0, index)
         return self.model.normalize("refiner_norm", text)

@@ -18,6 +18,7 @@ class SolAttention:
 
     def __init__(self, policy: Sol, tiles: Tiles, dense_rows: int, reader: TileReader, dense: DenseAttention) -> None:
         self.policy, self.dense_rows, self.reader, self.dense = policy, dense_rows, reader, dense
+        self.is_ever_dense = bool(policy.dense_steps or policy.dense_layers)
         index = torch.arange(len(tiles.sizes), device=reader.tile_of_row.device)
         self.always_read = ((index[:, None] - index).abs() <= 1) | (index < tiles.prefix)
         self.blocks_read: Tensor | int = 0  # summed on the device, so that no forward waits for it

@@ -12,8 +12,9 @@ from components.torch_backend.attention.tiled import Gated, Route, TileReader, a
 class TrainedAttention:
     def __init__(self, policy: Trained, tiles: Tiles, reader: TileReader, dense: DenseAttention) -> None:
         self.policy, self.tiles, self.reader, self.dense = policy, tiles, reader, dense
-        self.prefix_rows = int(tiles.sizes[: tiles.prefix].sum())
+        self.dense_rows = int(tiles.sizes[: tiles.prefix].sum())
         self.kept = policy.kept_tiles(tiles.video)
+        self.is_ever_dense = bool(policy.dense_steps or policy.dense_layers) or self.kept == tiles.video
         self.ran_sparse = False
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, step: int, block: int) -> Tensor:
@@ -22,7 +23,7 @@ class TrainedAttention:
             return self._attend_densely(q, k, v, route.gated)
         self.ran_sparse = True
         out = self.reader.attend(q, k, v, route)
-        out[: self.prefix_rows] = self._attend_densely(q[: self.prefix_rows], k, v, route.gated)
+        out[: self.dense_rows] = self._attend_densely(q[: self.dense_rows], k, v, route.gated)
         return out
 
     def route(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None) -> Route:

@@ -1,0 +1,177 @@
+"""The first-use check: each fast kernel runs at the request's size, and a sample of its rows is worked out again.
+
+Results are compared with unrounded values, within what one rounding can do, so a tie that falls the other way is no
+mismatch. For the same reason, the sparse kernel and its statement are given the same route.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from components.errors import ResourceError
+from components.h3.config import TransformerConfig
+from components.h3.layout import Layout, Run, Slot
+from components.torch_backend.attention.dense import DenseAttention
+from components.torch_backend.attention.sol import SolAttention
+from components.torch_backend.attention.tiled import Route
+from components.torch_backend.attention.vsa import TrainedAttention
+from components.torch_backend.passes import FP8_MAX, Fp8Rows, Passes, Rows, RowSlots
+
+SAMPLE_ROWS = 48
+LARGEST_ACTIVATION = 4e5
+TOLERANCE = {torch.float32: 2**-10, torch.bfloat16: 2**-5}
+FP8_ROUNDING = 2**-4
+FP8_UNDERFLOW = 2**-9 / FP8_MAX  # as a share of the row's largest value
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    config: TransformerConfig
+    layout: Layout
+    device: torch.device
+    dtype: torch.dtype
+
+    def passes(self, fused: Passes, fp8: bool) -> None:
+        for quantized in {False, fp8}:
+            self._norm_modulate(fused, quantized)
+            self._swiglu(fused, quantized)
+        if fp8:
+            self._quantize(fused)
+        self._norm_rotate(fused)
+        self._gated_add(fused)
+
+    def dense(self, dense: DenseAttention, query_rows: int) -> None:
+        q, k, v = self._qkv()
+        rows, heads = self._sample(0, query_rows), self._heads
+        got = dense.attend(q[:query_rows], k, v)[rows][:, heads]
+        self._compare(dense.name(), got, _softmax_attention(q[rows][:, heads], k[:, heads], v[:, heads], 0))
+
+    def sparse(self, attention: TrainedAttention | SolAttention) -> None:
+        q, k, v = self._qkv()
+        reader, heads = attention.reader, self._heads
+        members = reader.tile_of_row[self._rows, None] == reader.tile_of_row
+        expected = torch.einsum("sr,rhd->shd", members.double(), v[:, heads].double()) / members.sum(1)[:, None, None]
+        self._compare("tile means", reader.means(v)[heads][:, reader.tile_of_row[self._rows]].transpose(0, 1), expected)
+
+        # Positive like the values' peaks, so that the two large terms never cancel.
+        gate = self._noise(*q.shape).abs_() if self.config.gated and isinstance(attention, TrainedAttention) else None
+        route, rows = attention.route(q, k, v, gate), self._sample(attention.dense_rows, len(q))
+        got = reader.attend(q, k, v, route)[rows][:, heads]
+        self._compare("sparse attention", got, _masked_attention(q, k, v, route, reader.tile_of_row, rows, heads))
+
+    def _quantize(self, fused: Passes) -> None:
+        x = self._activations(self.config.inner)
+        self._compare("quantization", self._sampled(fused.quantize(x)), x[self._rows].float())
+
+    def _norm_modulate(self, fused: Passes, fp8: bool) -> None:
+        x, eps = self._activations(self.config.hidden), self.config.norm_eps
+        scale, shift = self._noise(2, len(Slot), self.config.hidden).float()
+        expected = Passes().norm_modulate(x[self._rows].float(), scale, shift, self._sample_slots, eps, False)
+        got = fused.norm_modulate(x, scale, shift, self._slots, eps, fp8)
+        self._compare("norm and modulation", self._sampled(got), expected)
+
+    def _swiglu(self, fused: Passes, fp8: bool) -> None:
+        x = self._activations(2 * self.config.ffn)
+        got = fused.swiglu(x, fp8)
+        self._compare("SwiGLU", self._sampled(got), Passes().swiglu(x[self._rows].float(), False))
+
+    def _norm_rotate(self, fused: Passes) -> None:
+        config, rows = self.config, self._rows
+        k = self._activations(3 * config.inner).view(-1, 3, config.heads, config.head_dim)[:, 1]
+        weight, angles = self._noise(config.head_dim).float(), self._noise(len(k), 3 * config.rope_freqs).float()
+        expected = k[rows].float()
+        Passes().norm_rotate_(expected, weight, angles[rows].cos(), angles[rows].sin(), config.qk_norm_eps)
+        fused.norm_rotate_(k, weight, angles.cos(), angles.sin(), config.qk_norm_eps)
+        self._compare("QK-norm and RoPE", k[rows], expected)
+
+    def _gated_add(self, fused: Passes) -> None:
+        hidden, rows = self.config.hidden, self._rows
+        x, update, gate = self._activations(hidden), self._activations(hidden), self._noise(len(Slot), hidden).float()
+        expected = x[rows].float()
+        Passes().gated_add_(expected, update[rows].float(), gate, self._sample_slots)
+        fused.gated_add_(x, update, gate, self._slots)
+        self._compare("gated residual", x[rows], expected)
+
+    def _compare(self, kernel: str, got: Rows, expected: Rows) -> None:
+        assert isinstance(expected, Tensor)
+        size = expected.abs()
+        allowed = TOLERANCE[self.dtype] * (size + size.median(dim=-1, keepdim=True).values)
+        if isinstance(got, Fp8Rows):
+            allowed = FP8_ROUNDING * size + FP8_UNDERFLOW * size.amax(-1, keepdim=True) + allowed / 8
+            got = got.codes.float() * got.scales
+        if not ((got - expected).abs() <= allowed).all():  # written so that a NaN fails
+            raise ResourceError(
+                f"The fast {kernel} kernel disagrees with PyTorch on {self.device} at {self.layout.rows} rows. "
+                "Set hardware.kernels=plain."
+            )
+
+    def _sampled(self, x: Rows) -> Rows:
+        if isinstance(x, Tensor):
+            return x[self._rows]
+        return Fp8Rows(x.codes.view(torch.uint8)[self._rows].view(x.codes.dtype), x.scales[self._rows])
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=self.dtype, device=self.device)
+
+    def _activations(self, width: int) -> Tensor:
+        x = self._noise(self.layout.rows, width)
+        self._add_peaks_(x)
+        return x
+
+    def _qkv(self) -> tuple[Tensor, ...]:
+        """Queries and keys have been normalized by then, so only the values have peaks."""
+        q, k, v = self._noise(self.layout.rows, 3, self.config.heads, self.config.head_dim).unbind(1)
+        self._add_peaks_(v)
+        return q, k, v
+
+    def _add_peaks_(self, x: Tensor) -> None:
+        """Only in every other sampled row: a peak hides the rest of its row once that is normalized or quantized."""
+        x[self._rows[::2], ..., 5::97] = LARGEST_ACTIVATION
+
+    def _sample(self, start: int, stop: int) -> Tensor:
+        """Evenly spread, with the first row and the last."""
+        return torch.linspace(start, stop - 1, SAMPLE_ROWS, dtype=torch.float64).long().to(self.device)
+
+    @cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(0)
+
+    @cached_property
+    def _rows(self) -> Tensor:
+        return self._sample(0, self.layout.rows)
+
+    @property
+    def _heads(self) -> list[int]:
+        return [0, self.config.heads - 1]
+
+    @cached_property
+    def _slots(self) -> RowSlots:
+        return RowSlots.of(self.layout.runs(), self.device)
+
+    @cached_property
+    def _sample_slots(self) -> RowSlots:
+        slots = self._slots.of_row[self._rows].tolist()
+        return RowSlots.of(tuple(Run(row, row + 1, slot) for row, slot in enumerate(slots)), self.device)
+
+
+def _softmax_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | float) -> Tensor:
+    logits = torch.einsum("qhd,khd->hqk", q.double(), k.double()) / math.sqrt(q.shape[2]) + bias
+    return torch.einsum("hqk,khd->qhd", logits.softmax(2), v.double())
+
+
+def _masked_attention(
+    q: Tensor, k: Tensor, v: Tensor, route: Route, tile_of_row: Tensor, rows: Tensor, heads: list[int]
+) -> Tensor:
+    reads = route.reads[heads][:, tile_of_row[rows]]
+    k, v, counts = k[:, heads].float(), v[:, heads].float(), reads[..., tile_of_row].double()
+    if route.pooled is not None:
+        k = torch.cat([k, route.pooled.keys[heads].transpose(0, 1)])
+        v = torch.cat([v, route.pooled.values[heads].transpose(0, 1)])
+        counts = torch.cat([counts, ~reads * tile_of_row.bincount()], dim=2)
+    out = _softmax_attention(q[rows][:, heads], k, v, counts.log())
+    if route.gated is not None:
+        out += route.gated.gate[rows][:, heads] * route.gated.summaries[heads][:, tile_of_row[rows]].transpose(0, 1)
+    return out

@@ -1,0 +1,60 @@
+"""The passes of `Passes`, each as one Triton kernel."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from components.torch_backend.kernels import row_kernels
+from components.torch_backend.passes import Fp8Rows, Passes, Rows, RowSlots
+
+COLUMNS_PER_WARP = 1024  # 32 for each thread keeps a whole row in registers
+HEADS_PER_PROGRAM = 32
+
+
+class FusedPasses(Passes):
+    name = "triton"
+
+    def quantize(self, x: Tensor) -> Fp8Rows:
+        rows = _map_rows(row_kernels.quantize, x, width=x.shape[1], fp8=True)
+        assert isinstance(rows, Fp8Rows)
+        return rows
+
+    def norm_modulate(self, x: Tensor, scale: Tensor, shift: Tensor, slots: RowSlots, eps: float, fp8: bool) -> Rows:
+        tables = scale.contiguous(), shift.contiguous()
+        return _map_rows(row_kernels.norm_modulate, x, *tables, slots.of_row, eps, width=x.shape[1], fp8=fp8)
+
+    def norm_rotate_(self, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> None:
+        rows, heads, head_dim = x.shape
+        assert x[0].is_contiguous()
+        head_block = min(HEADS_PER_PROGRAM, triton.next_power_of_2(heads))
+        row_kernels.norm_rotate[rows, triton.cdiv(heads, head_block)](
+            *(x, weight, cos.contiguous(), sin.contiguous(), eps),
+            ROW_STRIDE=x.stride(0),
+            HEADS=heads,
+            HEAD_DIM=head_dim,
+            ANGLES=cos.shape[1],
+            HEAD_BLOCK=head_block,
+            enable_fp_fusion=True,
+        )
+
+    def swiglu(self, x: Tensor, fp8: bool) -> Rows:
+        return _map_rows(row_kernels.swiglu, x, width=x.shape[1] // 2, fp8=fp8)
+
+    def gated_add_(self, x: Tensor, update: Tensor, gate: Tensor, slots: RowSlots) -> None:
+        assert x.is_contiguous()
+        _launch(row_kernels.gated_add, x, update.contiguous(), gate.contiguous(), slots.of_row, width=x.shape[1])
+
+
+def _map_rows(kernel: Any, x: Tensor, *arguments: Tensor | float, width: int, fp8: bool) -> Rows:
+    out = x.new_empty(len(x), width, dtype=torch.float8_e4m3fn if fp8 else x.dtype)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32) if fp8 else None
+    _launch(kernel, x.contiguous(), *arguments, out, scales, width=width)
+    return out if scales is None else Fp8Rows(out, scales)
+
+
+def _launch(kernel: Any, x: Tensor, *arguments: Tensor | float | None, width: int) -> None:
+    block = triton.next_power_of_2(width)
+    warps = min(32, triton.cdiv(block, COLUMNS_PER_WARP))
+    kernel[(len(x),)](x, *arguments, width, block, num_warps=warps, enable_fp_fusion=True)

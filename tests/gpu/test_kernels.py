@@ -1,0 +1,138 @@
+"""Every Triton kernel against stock PyTorch, on sizes small enough for Triton's interpreter too."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+from torch import Tensor
+
+from components.errors import ResourceError
+from components.h3.attention import AttentionPolicy, Sol, Trained
+from components.h3.config import TransformerConfig
+from components.h3.geometry import Geometry
+from components.h3.layout import Layout, Run
+from components.h3.tiles import Tiles, box_order
+from components.torch_backend.attention.dense import DenseAttention
+from components.torch_backend.attention.gathered import GatheredReader
+from components.torch_backend.attention.tiled import Pooled, Route
+from components.torch_backend.operations import Operations
+from components.torch_backend.passes import Fp8Rows, Passes, Rows, RowSlots
+
+DTYPES = [torch.float32, torch.bfloat16]
+CONFIG = TransformerConfig(hidden=192, heads=2, head_dim=32, ffn=320, rope_freqs=4, gated=True)
+RUNS = (Run(0, 2, 1), Run(2, 3, 3), Run(3, 7, 0))
+
+
+def layout_of(width: int, height: int, text_rows: int = 37) -> Layout:
+    geometry = Geometry(width, height, 22)
+    return Layout(geometry, np.zeros(text_rows, dtype=bool), ("first",), box_order(geometry))
+
+
+def with_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> Operations:
+    operations = Operations(CONFIG, device, dtype, fast=False)
+    operations.use_triton()
+    return operations
+
+
+def activations(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    x = torch.randn(7, width, device=device).to(dtype)
+    x[1], x[6, -1] = 0, 4e5
+    return x
+
+
+def assert_rounds(got: Rows, expected: Rows) -> None:
+    """`got` is the float32 `expected`, rounded once."""
+    assert isinstance(expected, Tensor)
+    if isinstance(got, Fp8Rows):
+        torch.testing.assert_close(got.scales, expected.abs().amax(1, keepdim=True) / 448, rtol=1e-4, atol=1e-12)
+        torch.testing.assert_close(got.codes.float(), expected / got.scales, rtol=0.0626, atol=2**-9)
+    else:
+        torch.testing.assert_close(got.float(), expected, rtol=max(1e-4, torch.finfo(got.dtype).eps), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [128, 192, 5376])
+def test_row_passes(device: torch.device, dtype: torch.dtype, width: int) -> None:
+    fused, plain, slots = with_triton(device).passes, Passes(), RowSlots.of(RUNS, device)
+    x, update, doubled = (activations(n * width, device, dtype) for n in (1, 1, 2))
+    scale, shift = torch.randn(2, 4, width, device=device)
+
+    assert_rounds(fused.quantize(x), x.float())
+    for fp8 in (False, True):
+        expected = plain.norm_modulate(x.float(), scale, shift, slots, 1e-2, False)
+        assert_rounds(fused.norm_modulate(x, scale, shift, slots, 1e-2, fp8), expected)
+        assert_rounds(fused.swiglu(doubled, fp8), plain.swiglu(doubled.float(), False))
+    total = x.float().clone()
+    plain.gated_add_(total, update.float(), scale, slots)
+    fused.gated_add_(x, update, scale, slots)
+    assert_rounds(x, total)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "head_dim", "angles"), [(56, 128, 48), (3, 64, 24), (1, 32, 15)])
+def test_norm_rotate(device: torch.device, dtype: torch.dtype, heads: int, head_dim: int, angles: int) -> None:
+    qkv = activations(3 * heads * head_dim, device, dtype).view(7, 3, heads, head_dim)
+    weight, turns = torch.randn(head_dim, device=device), 9 * torch.randn(7, angles, device=device)
+    expected = qkv.float().clone()
+    Passes().norm_rotate_(expected[:, 1], weight, turns.cos(), turns.sin(), 1e-2)
+    with_triton(device).passes.norm_rotate_(qkv[:, 1], weight, turns.cos(), turns.sin(), 1e-2)
+    assert_rounds(qkv, expected)
+
+
+@pytest.mark.parametrize(
+    ("policy", "head_dim", "gated"),
+    [
+        (Trained(sparsity=0.7), 128, True),
+        (Trained(sparsity=0.7), 32, False),
+        (Sol(tau=0.5), 64, False),
+        (Sol(variance="diag", dense_prefix=False), 16, False),
+    ],
+)
+def test_sparse_attention(device: torch.device, policy: AttentionPolicy, head_dim: int, gated: bool) -> None:
+    layout = layout_of(288, 192)
+    q, k, v = (2 * torch.randn(layout.rows, 3, 2, head_dim, device=device)).unbind(1)
+    gate = torch.randn_like(q) if gated else None
+    fused = with_triton(device).attention(policy, layout)
+    plain = Operations(CONFIG, device, torch.float32, fast=False).attention(policy, layout)
+
+    torch.testing.assert_close(fused(q, k, v, gate, 0, 0), plain(q, k, v, gate, 0, 0), atol=5e-4, rtol=0)
+    assert fused.exact_share() == plain.exact_share()
+    assert "triton" in fused.name()
+
+
+def test_more_tiles_than_one_pass_of_the_list_or_of_the_pooled_keys(device: torch.device) -> None:
+    tiles = Tiles(np.arange(270) % 3 + 1, prefix=0)
+    q, k, v = torch.randn(tiles.sizes.sum(), 3, 1, 32, device=device).unbind(1)
+    reads = torch.rand(1, 270, 270, device=device) < 0.03
+    reads[..., -1] = reads[:, -1, :64] = True  # the last query's first pooled pass is wholly masked
+    plain = GatheredReader(tiles, device)
+    route = Route(reads, first_tile=267, most_reads=270, pooled=Pooled(plain.means(k), plain.means(v)))
+    got = with_triton(device).reader(tiles, device).attend(q, k, v, route)
+    torch.testing.assert_close(got[-6:], plain.attend(q, k, v, route)[-6:], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "policy"), [(torch.bfloat16, Trained(sparsity=0.5)), (torch.float32, Sol(dense_steps=1))]
+)
+def test_the_check_passes_right_kernels_and_runs_once(
+    device: torch.device, dtype: torch.dtype, policy: AttentionPolicy
+) -> None:
+    operations, layout = with_triton(device, dtype), layout_of(160, 32, text_rows=1)
+    operations.check(policy, layout)
+    operations.dense = DenseAttention("wrong", lambda q, k, v: q)
+    operations.check(policy, layout)
+
+
+def test_the_check_names_a_wrong_kernel(device: torch.device, monkeypatch: pytest.MonkeyPatch) -> None:
+    operations = with_triton(device, torch.bfloat16)
+    attend = operations.reader.attend  # type: ignore[attr-defined]
+    operations.passes = Passes()
+
+    def without_gate(reader: Any, q: Tensor, k: Tensor, v: Tensor, route: Route) -> Any:
+        return attend(reader, q, k, v, replace(route, gated=None))
+
+    monkeypatch.setattr(operations.reader, "attend", without_gate)
+    with pytest.raises(ResourceError, match=r"sparse attention kernel disagrees.*hardware\.kernels=plain"):
+        operations.check(Trained(sparsity=0.5), layout_of(160, 64, text_rows=2))
