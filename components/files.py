@@ -23,7 +23,17 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_DISK_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO}
+_DISK_FAULTS = {
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EROFS,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EIO,
+    errno.ENOTDIR,
+    errno.EEXIST,
+}
 _being_written: set[Path] = set()
 
 
@@ -71,7 +81,7 @@ def contained_name(name: object, listed_in: str) -> str:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, failure: type[ResourceError] = ResourceError) -> Iterator[Path]:
     """Yield a path at which to build a file or a folder. It takes the name `path` only if the block completes."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     _being_written.add(partial)
@@ -85,7 +95,7 @@ def atomic(path: Path) -> Iterator[Path]:
     except OSError as error:
         if error.errno not in _DISK_FAULTS:
             raise
-        raise ResourceError(f"Cannot write {path}: {error.strerror}. Free some space or use another folder.") from error
+        raise failure(f"Cannot write {path}: {error.strerror}. Free some space or use another folder.") from error
     finally:
         remove(partial)
         _being_written.discard(partial)

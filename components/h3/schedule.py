@@ -20,6 +20,7 @@ class Schedule:
     positions: tuple[float, ...]
     video_shift: float
     audio_shift: float
+    renoise: bool = False  # each step predicts the clean sample and adds fresh noise, in place of an Euler step
 
     def __post_init__(self) -> None:
         if not self.positions or self.positions[0] > 1 or not all(a > b for a, b in pairwise((*self.positions, 0))):
@@ -88,6 +89,7 @@ class Scheduler:
             self._positions(recipe),
             trained.video_shift if self.video_shift is None else self.video_shift,
             trained.audio_shift if self.audio_shift is None else self.audio_shift,
+            trained.renoise,
         )
 
     def _positions(self, recipe: Recipe) -> tuple[float, ...]:

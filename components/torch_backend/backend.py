@@ -1,0 +1,99 @@
+"""The PyTorch back end."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from components import backend
+from components.backend import Weights
+from components.errors import ResourceError
+from components.h3.config import TransformerConfig
+from components.h3.layout import Floats
+from components.hardware import Device, Hardware, Holding
+from components.torch_backend.linear import TorchFormat, Unquantized
+from components.torch_backend.operations import Operations
+from components.torch_backend.transformer import Transformer
+from components.tracking.memory import host_memory_limit
+from components.weights.header import Part
+
+
+class TorchBackend:
+    """The encoder's and decoders' libraries take seconds to import, so each is imported by the stage that needs it."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.dtype: torch.dtype = getattr(torch, hardware.dtype)
+        self.on_cuda = hardware.device == "cuda"
+        self.device = _find_gpu() if self.on_cuda else Device("CPU", host_memory_limit())
+        self.merge_device: str = hardware.device
+        self.target = torch.device("cuda", torch.cuda.current_device()) if self.on_cuda else torch.device("cpu")
+
+    def unquantized(self) -> Unquantized:
+        return Unquantized(self.dtype)
+
+    def transformer(
+        self,
+        config: TransformerConfig,
+        read_unit: Callable[[str], Weights],
+        weight_format: TorchFormat,
+        holding: Holding,
+    ) -> backend.Transformer:
+        operations = Operations(config, self.target, self.dtype, self.hardware.kernels == "fast")
+        return Transformer(read_unit, weight_format, operations, holding)
+
+    def text_encoder(self, part: Part, holding: Holding) -> backend.TextEncoder:
+        from components.torch_backend.text_encoder import TextEncoder
+
+        return TextEncoder(part, self.target, self.dtype, holding)
+
+    def video_decoder(self, part: Part, holding: Holding) -> backend.VideoDecoder:
+        from components.torch_backend.decoders import VideoDecoder
+
+        return VideoDecoder(part, self.target, self.target.type != "cpu" and self.dtype != torch.float32, holding)
+
+    def encode_pictures(self, part: Part, pixels: Floats) -> Floats:
+        from components.torch_backend.decoders import encode_pictures
+
+        return encode_pictures(part, pixels, self.target)
+
+    def decode_audio(self, part: Part, latents: Floats) -> Floats:
+        from components.torch_backend.decoders import decode_audio
+
+        return decode_audio(part, latents, self.target)
+
+    def to_device(self, values: Floats) -> Tensor:
+        return torch.from_numpy(values).to(self.target)
+
+    def to_numpy(self, values: Tensor) -> Floats:
+        return values.cpu().numpy()
+
+    def all_finite(self, values: Tensor) -> bool:
+        return bool(values.isfinite().all())
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        # The CPU allocator and pinning raise a plain RuntimeError.
+        marks = ("can't allocate memory", "out of memory")
+        return isinstance(error, RuntimeError) and any(mark in str(error) for mark in marks)
+
+    def reset_peak(self) -> None:
+        if self.on_cuda:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.target)
+
+    def peak_bytes(self) -> int:
+        if not self.on_cuda:
+            return 0
+        torch.cuda.synchronize(self.target)
+        return torch.cuda.max_memory_allocated(self.target)
+
+
+def _find_gpu() -> Device:
+    if not torch.cuda.is_available():
+        reason = "no NVIDIA GPU was found" if torch.version.cuda else "this PyTorch was built without CUDA"
+        raise ResourceError(
+            f"This hardware option needs CUDA, but {reason}. Use dry_run=true to see the plan, or hardware=cpu."
+        )
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    free, _ = torch.cuda.mem_get_info()
+    return Device(properties.name, free + torch.cuda.memory_reserved(), properties.major + properties.minor / 10)

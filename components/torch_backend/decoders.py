@@ -1,0 +1,117 @@
+"""The VAEs, from diffusers' modules: a picture's latents, the sound, and the video a chunk at a time."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers.models.autoencoders.autoencoder_kl_minimax_h3 import AutoencoderKLMiniMaxH3
+from diffusers.models.autoencoders.autoencoder_kl_minimax_h3_audio import AutoencoderKLMiniMaxH3Audio
+from numpy.typing import NDArray
+from torch import Tensor
+
+from components.backend import Tick
+from components.errors import NumericError
+from components.h3.decoding import OWN_FRAMES, PIXEL_MEAN, PIXEL_STD, TRAILING_FRAMES, chunk_windows, tile_spans
+from components.h3.geometry import PIXELS_PER_LATENT
+from components.h3.layout import Floats
+from components.hardware import Holding
+from components.torch_backend.modules import LayerStack, load, without_weights
+from components.weights.header import Part
+
+TILES_PER_BATCH = {"cpu": 1, "cuda": 28}  # 28 tiles are one chunk of 1344x768
+_KEPT_IN_FLOAT32 = ("norm", "scale")
+
+
+@torch.no_grad()
+def encode_pictures(part: Part, pixels: Floats, device: torch.device) -> Floats:
+    vae = _vae(AutoencoderKLMiniMaxH3, part, ("encoder", "quant_conv"), device)
+    pictures = torch.from_numpy(pixels).to(device)[:, None, :, None]
+    return _to_numpy(torch.cat([vae.encode(picture).latent_dist.parameters[:, :, 0] for picture in pictures]))
+
+
+@torch.no_grad()
+def decode_audio(part: Part, latents: Floats, device: torch.device) -> Floats:
+    vae = _vae(AutoencoderKLMiniMaxH3Audio, part, ("dec_in_proj", "decoder"), device)
+    return _to_numpy(vae.decode(torch.from_numpy(latents).to(device)).sample[:, 0])
+
+
+class VideoDecoder:
+    """With `half`, the matrices are float16 and the norms and residual stream float32, as the VAE was released to run."""
+
+    def __init__(self, part: Part, device: torch.device, half: bool, holding: Holding) -> None:
+        def dtype_of(name: str) -> torch.dtype:
+            return torch.float16 if half and not name.startswith(_KEPT_IN_FLOAT32) else torch.float32
+
+        self.device = device
+        vae = _vae(AutoencoderKLMiniMaxH3, part, ("post_quant_conv",), device)
+        self.post_quant_conv, self.decoder = vae.post_quant_conv, vae.decoder
+        prefixes = [f"decoder.transformer_blocks.{index}." for index in range(len(vae.decoder.transformer_blocks))]
+        self.stack = LayerStack(vae.decoder.transformer_blocks[0], part, prefixes, device, dtype_of, holding)
+        self.decoder.transformer_blocks = self.stack
+        load(
+            self.decoder, part, "decoder.", device, lambda name: dtype_of(name) if "proj_out" in name else torch.float32
+        )
+        self.mean, self.std = (torch.tensor(v).to(device).view(3, 1, 1, 1) for v in (PIXEL_MEAN, PIXEL_STD))
+
+    @torch.no_grad()
+    def decode(self, latents: Floats, tick: Tick) -> Iterator[NDArray[np.uint8]]:
+        on_device = torch.from_numpy(latents).to(self.device)
+        windows = chunk_windows(latents.shape[1])
+        trailing = None
+        for done, window in enumerate(windows, 1):
+            frames = self._decode_window(on_device[:, window])
+            own = frames[:, OWN_FRAMES]
+            if trailing is not None:
+                own = _cross_fade(trailing, own, trailing.shape[1], dim=1)
+            trailing = frames[:, TRAILING_FRAMES].clone()
+            yield self._to_bytes(torch.cat([own, trailing], dim=1) if done == len(windows) else own)
+            tick(done, len(windows))
+
+    def release(self) -> None:
+        self.stack.layers.release()
+
+    def _decode_window(self, latents: Tensor) -> Tensor:
+        rows, columns = tile_spans(latents.shape[2]), tile_spans(latents.shape[3])
+        tiles = torch.stack([latents[:, :, row, column] for row, column in product(rows, columns)])
+        batches = tiles.split(TILES_PER_BATCH.get(self.device.type, TILES_PER_BATCH["cuda"]))
+        decoded = [tile for batch in batches for tile in self.decoder(self.post_quant_conv(batch))]
+        grid = dict(zip(product(range(len(rows)), range(len(columns))), decoded, strict=True))
+
+        scale = PIXELS_PER_LATENT
+        frames = latents.new_empty(*decoded[0].shape[:2], latents.shape[2] * scale, latents.shape[3] * scale)
+        for (i, j), tile in grid.items():  # later tiles overwrite the overlap, having faded in from the earlier ones
+            if i:
+                tile = _cross_fade(grid[i - 1, j], tile, (rows[i - 1].stop - rows[i].start) * scale, dim=2)
+            if j:
+                tile = _cross_fade(grid[i, j - 1], tile, (columns[j - 1].stop - columns[j].start) * scale, dim=3)
+            frames[
+                ..., rows[i].start * scale : rows[i].stop * scale, columns[j].start * scale : columns[j].stop * scale
+            ] = tile
+        return frames
+
+    def _to_bytes(self, frames: Tensor) -> NDArray[np.uint8]:
+        if not frames.isfinite().all():
+            raise NumericError("The video decoder produced NaN or Inf. Try hardware.dtype=float32.")
+        pixels = torch.addcmul(self.mean, frames, self.std).clamp_(0, 1).mul_(255).round_().to(torch.uint8)
+        return pixels.permute(1, 2, 3, 0).contiguous().cpu().numpy()
+
+
+def _cross_fade(before: Tensor, after: Tensor, overlap: int, dim: int) -> Tensor:
+    """`after`, with its first `overlap` entries fading in from the last ones of `before`."""
+    ramp = (torch.arange(overlap, device=after.device) / overlap).view(-1, *[1] * (after.ndim - dim - 1))
+    faded = after.to(torch.float32, copy=True)
+    faded.narrow(dim, 0, overlap).mul_(ramp).addcmul_(before.narrow(dim, -overlap, overlap), 1 - ramp)
+    return faded
+
+
+def _vae(kind: Any, part: Part, needed: tuple[str, ...], device: torch.device) -> Any:
+    vae = without_weights(lambda: kind.from_config(part.config))
+    for name in needed:
+        load(getattr(vae, name), part, f"{name}.", device, lambda name: torch.float32)
+    return vae
+
+
+def _to_numpy(tensor: Tensor) -> Floats:
+    return tensor.float().cpu().numpy()

@@ -1,0 +1,71 @@
+"""Qwen3-VL up to its 50th layer, from `transformers`' modules, with the layers held wherever the plan says."""
+
+from copy import deepcopy
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Qwen3VLConfig, vision_utils
+from transformers.models.qwen3_vl.modeling_qwen3_vl import (
+    Qwen3VLTextDecoderLayer,
+    Qwen3VLTextRotaryEmbedding,
+    Qwen3VLVisionModel,
+)
+
+from components.backend import Tick
+from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
+from components.hardware import Holding
+from components.torch_backend.modules import LayerStack, load, without_weights
+from components.weights.header import Part
+from components.weights.reader import read_tensor
+
+TEXT = "model.language_model."
+
+
+class TextEncoder:
+    def __init__(self, part: Part, device: torch.device, dtype: torch.dtype, holding: Holding) -> None:
+        self.device, self.dtype = device, dtype
+        config = Qwen3VLConfig.from_dict(deepcopy(part.config), attn_implementation="sdpa")
+        self.text_config, self.vision_config = config.text_config, config.vision_config
+        layer = without_weights(lambda: Qwen3VLTextDecoderLayer(self.text_config, 0))
+        prefixes = [f"{TEXT}layers.{index}." for index in range(TEXT_ENCODER_LAYERS)]
+        self.stack = LayerStack(layer, part, prefixes, device, lambda name: dtype, holding)
+
+    @torch.no_grad()
+    def encode(self, tokens: PromptTokens, part: Part, tick: Tick) -> Tensor:
+        distinct, places = np.unique(tokens.ids, return_inverse=True)
+        embeddings = read_tensor(part.tensors[f"{TEXT}embed_tokens.weight"], distinct)
+        x = embeddings[torch.from_numpy(places)].to(self.device, self.dtype)[None]
+        picture_rows = torch.from_numpy(tokens.picture_rows).to(self.device)
+        deep_features: list[Tensor] = []
+        if len(picture_rows):
+            x[0, picture_rows], deep_features = self._see(tokens, part)
+        positions = torch.from_numpy(tokens.positions).to(self.device)[:, None]
+        rotary = Qwen3VLTextRotaryEmbedding(self.text_config).to(self.device)(x, positions)
+        for index, layer in enumerate(self.stack):
+            x = layer(x, position_embeddings=rotary)  # causal, since there is no mask
+            if index < len(deep_features):
+                x[0, picture_rows] += deep_features[index]
+            tick(index + 1, TEXT_ENCODER_LAYERS)
+        return x[0].cpu()
+
+    def release(self) -> None:
+        self.stack.layers.release()
+
+    def _see(self, tokens: PromptTokens, part: Part) -> tuple[Tensor, list[Tensor]]:
+        """The pictures' embeddings, and the features that are added after each of the first layers."""
+        tower = without_weights(lambda: Qwen3VLVisionModel(self.vision_config))
+        load(tower, part, "model.visual.", self.device, lambda name: self.dtype)
+        # The tower's indices are worked out on the host, which spares it a dozen device synchronisations.
+        grids, merge = torch.from_numpy(tokens.grids), self.vision_config.spatial_merge_size
+        indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+            grids, tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, merge
+        )
+        seen = tower(
+            torch.from_numpy(tokens.patches).to(self.device, self.dtype),
+            grid_thw=grids,
+            interp_indices=indices.to(self.device),
+            interp_weights=weights.to(self.device),
+            position_ids=vision_utils.get_vision_position_ids(grids, merge).to(self.device),
+        )
+        return seen.pooler_output, seen.deepstack_features

@@ -1,0 +1,1 @@
+"""Adapters: their spellings, their scales, and what each of their tensors changes."""

@@ -1,0 +1,179 @@
+"""An adapter file resolved against a model from its header: every tensor has a place, or the file is refused."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from components.errors import RequestError
+from components.h3.config import Shape, TransformerConfig
+from components.h3.schedule import Recipe
+from components.weights.adapters.keys import Key, Role, no_target, parse_key, refuse_look_alikes
+from components.weights.adapters.scales import FASTVIDEO_FORMAT, NO_ALPHA, AlphaRule, alpha_rule
+from components.weights.adapters.settings import AdapterLayer
+from components.weights.checkpoint import Piece
+from components.weights.header import FLOAT_DTYPES, Header, StoredTensor
+from components.weights.location import Location
+from components.weights.names import QkvOrder, RowMap, Target
+from components.weights.recipes import ADAPTER_RECIPES, adapter_recipe
+
+_DECLARED_COUNTS: dict[str, tuple[str, ...]] = {
+    "low_rank_tensors": (".lora_A.weight", ".lora_B.weight"),
+    "lora_layers": (".lora_A.weight",),
+    "diff_tensors": (".diff", ".diff_b", ".diff_param", ".diff_m"),
+    "set_weight_tensors": (".set_weight",),
+    "set_param_tensors": (".set_param",),
+}
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Adds `scale * up @ down`. An alpha tensor is read only with the weights, and then scale = alpha / rank."""
+
+    down: StoredTensor
+    up: StoredTensor
+    rows: RowMap
+    scale: float | StoredTensor
+
+
+@dataclass(frozen=True)
+class Adapter:
+    file: Location
+    size: int
+    settings: AdapterLayer
+    recipe: Recipe | None
+    gated: bool
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)  # empty in an offline plan of a released adapter
+    pairs: dict[str, list[Pair]] = field(default_factory=dict)
+    deltas: dict[str, list[Piece]] = field(default_factory=dict)  # a gate is a delta on a tensor of zeros
+    qkv_order: QkvOrder | None = None
+    scale_source: str | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def targets(self) -> set[str]:
+        return self.pairs.keys() | self.deltas.keys()
+
+
+def recipe_for(file: Location, metadata: dict[str, str], settings: AdapterLayer) -> Recipe | None:
+    recipe = adapter_recipe(file, metadata) or ADAPTER_RECIPES.get(settings.recipe or "")
+    return recipe and replace(recipe, source=f"{recipe.source} ({file.name})")
+
+
+def resolve_adapter(file: Location, header: Header, settings: AdapterLayer, base: TransformerConfig) -> Adapter:
+    name, tensors = str(file), header.tensors
+    if not tensors:
+        raise RequestError(f"{name} holds no tensors. Download it again.")
+    refuse_look_alikes(name, list(tensors), header.metadata)
+    _check_declared_counts(name, header)
+    keys = [parse_key(name, key) for key in tensors]
+    gated = _check_gates(name, keys, base)
+    config = replace(base, gated=base.gated or gated)
+    shapes = config.shapes()
+    qkv_order = _qkv_order(keys, header.metadata, settings)
+    rule = alpha_rule(file, header.metadata) if settings.alpha is None else AlphaRule("adapter.alpha", settings.alpha)
+
+    by_target: dict[Target, dict[Role, Key]] = defaultdict(dict)
+    for key in keys:
+        _check_key(name, key, tensors[key.text], config, shapes)
+        if (twin := by_target[key.target].setdefault(key.role, key)) is not key:
+            raise RequestError(f"{name} has both {twin.text!r} and {key.text!r}, which mean the same tensor.")
+
+    pairs: dict[str, list[Pair]] = defaultdict(list)
+    deltas: dict[str, list[Piece]] = defaultdict(list)
+    for target, roles in by_target.items():
+        rows = target.row_map(shapes[target.name], config, qkv_order)
+        for key in roles.values():
+            if key.role in ("delta", "replacement"):
+                deltas[target.name].append(Piece(tensors[key.text], rows))
+        if low_rank := [key for key in roles.values() if key.role in ("down", "up", "alpha")]:
+            if not {"down", "up"} <= roles.keys():
+                raise RequestError(f"{name} has {low_rank[0].text!r} without the rest of its pair. Download it again.")
+            down, up = tensors[roles["down"].text], tensors[roles["up"].text]
+            if down.shape[0] != up.shape[1]:
+                raise RequestError(f"{name}: {roles['down'].text!r} and {roles['up'].text!r} have different ranks.")
+            own_alpha = tensors[roles["alpha"].text] if "alpha" in roles and settings.alpha is None else None
+            pairs[target.name].append(
+                Pair(down, up, rows, own_alpha or rule.scale(roles["down"].module, down.shape[0]))
+            )
+
+    sources = {rule.source if isinstance(p.scale, float) else "its alpha tensors" for ps in pairs.values() for p in ps}
+    recipe = recipe_for(file, header.metadata, settings)
+    return Adapter(
+        file=file,
+        size=sum(stored.nbytes for stored in tensors.values()),
+        settings=settings,
+        recipe=recipe,
+        gated=gated,
+        tensors=tensors,
+        pairs=dict(pairs),
+        deltas=dict(deltas),
+        qkv_order=qkv_order if any(key.target.rows == "fused" for key in keys) else None,
+        scale_source=" and ".join(sorted(sources)) or None,
+        warnings=_warnings(file, keys, config, unscaled=NO_ALPHA in sources),
+    )
+
+
+def _qkv_order(keys: list[Key], metadata: dict[str, str], settings: AdapterLayer) -> QkvOrder:
+    if settings.qkv_order != "auto":
+        return settings.qkv_order
+    trained_on_original = any(key.target.rows == "fused" and ".default." in key.text for key in keys)
+    return "interleaved" if metadata.get("qkv_layout") == "grouped" or trained_on_original else "stacked"
+
+
+def _check_declared_counts(name: str, header: Header) -> None:
+    if header.metadata.get("format") == FASTVIDEO_FORMAT:
+        for key, suffixes in _DECLARED_COUNTS.items():
+            found = sum(tensor.endswith(suffixes) for tensor in header.tensors)
+            if header.metadata.get(key, str(found)) != str(found):
+                raise RequestError(f"{name} declares {key}={header.metadata[key]} but has {found}. Download it again.")
+
+
+def _check_gates(name: str, keys: list[Key], base: TransformerConfig) -> bool:
+    replacements = [key for key in keys if key.role == "replacement"]
+    gates = {f"{unit}.gate.weight" for unit in base.block_units}
+    for key in replacements:
+        if key.target.name in base.shapes():
+            raise RequestError(f"{name}: {key.text!r} would replace a tensor that this model has. Use it on base H3.")
+        if key.target.name not in gates:
+            raise no_target(name, key.text)
+    if replacements and (found := len({key.target.name for key in replacements})) != len(gates):
+        raise RequestError(f"{name} has VSA gates for {found} of {len(gates)} blocks. Download it again.")
+    return bool(replacements)
+
+
+def _check_key(name: str, key: Key, stored: StoredTensor, config: TransformerConfig, shapes: dict[str, Shape]) -> None:
+    ours = key.target.name
+    changes_time = ours.startswith("time_") or "adaln" in ours
+    if changes_time and config.adaln == "baked":
+        raise RequestError(
+            f"{name}: {key.text!r} changes AdaLN, and this MLX conversion keeps only AdaLN's baked outputs. "
+            "Leave model.transformer unset to convert the source with the adapter."
+        )
+    if ours not in shapes and not (changes_time and config.adaln == "pruned"):
+        raise no_target(name, key.text)
+    whole = key.target.stored_shape(shapes.get(ours, ()))
+    fits = {
+        "down": len(whole) == len(stored.shape) == 2 and stored.shape[1] == whole[1] and stored.shape[0] > 0,
+        "up": len(whole) == len(stored.shape) == 2 and stored.shape[0] == whole[0],
+        "alpha": bool(whole) and stored.shape in ((), (1,)),
+    }.get(key.role, bool(whole) and stored.shape == whole)
+    if not fits and changes_time and config.adaln in ("pruned", "low_rank"):
+        raise RequestError(
+            f"{name}: {key.text!r} needs the time embedder and full-width AdaLN, and this transformer is pruned to "
+            f"width {config.adaln_width}. Use an unpruned checkpoint, or a version of the adapter made for this one."
+        )
+    if not fits:
+        raise RequestError(
+            f"{name}: {key.text!r} has shape {list(stored.shape)}, which does not fit the model's {list(whole)}. "
+            "Use an adapter that was made for this model."
+        )
+    if stored.dtype not in FLOAT_DTYPES and key.role != "alpha":
+        raise RequestError(f"{name} stores {key.text!r} as {stored.dtype}. Use its BF16, F16 or F32 version.")
+
+
+def _warnings(file: Location, keys: list[Key], config: TransformerConfig, unscaled: bool) -> tuple[str, ...]:
+    warnings = []
+    if unscaled and "pika" not in str(file).lower() and any(".to_q.lora_A.default." in key.text for key in keys):
+        warnings.append(f"{file.name} records no alpha, so its scale is 1. LightX2V's v0.1 needs adapter.alpha=8.")
+    if config.adaln == "pruned" and any("adaln" in key.target.name for key in keys):
+        warnings.append(f"The AdaLN updates in {file.name} are right only on the pruned checkpoint they were made for.")
+    return tuple(warnings)

@@ -1,0 +1,43 @@
+"""The `adapter` group: which files to apply, and how."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from components.errors import RequestError
+from components.weights.recipes import ADAPTER_RECIPES
+
+Mode = Literal["auto", "merge", "branch"]
+
+
+@dataclass(frozen=True)
+class AdapterLayer:
+    path: str | None = None
+    strength: float = 1.0
+    alpha: float | None = None
+    mode: Mode = "auto"
+    qkv_order: Literal["auto", "stacked", "interleaved"] = "auto"
+    recipe: str | None = None  # for a file whose own name and metadata tell none
+
+    def __post_init__(self) -> None:
+        if not self.path:
+            raise RequestError("This adapter needs a file: give adapter.path=<a file, a folder or a file on the hub>.")
+        if not math.isfinite(self.strength) or not (self.alpha is None or 0 < self.alpha < math.inf):
+            raise RequestError("adapter.strength must be a finite number, and adapter.alpha a positive one.")
+        if self.recipe not in (None, *ADAPTER_RECIPES):
+            raise RequestError(f"adapter.recipe={self.recipe} is unknown. Choose from {', '.join(ADAPTER_RECIPES)}.")
+
+    @property
+    def layers(self) -> tuple["AdapterLayer", ...]:
+        return (self,)
+
+
+@dataclass(frozen=True)
+class AdapterStack:
+    layers: tuple[AdapterLayer, ...] | None = ()
+
+    def __post_init__(self) -> None:
+        if self.layers is None:
+            raise RequestError(
+                "adapter=stack needs its list: 'adapter.layers=[{path: a.safetensors}, {path: b.safetensors, strength: 0.5}]'."
+            )

@@ -1,0 +1,141 @@
+"""The cache folder: converted weights, AdaLN rows and prompt encodings, each under a key made from its content."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from filelock import FileLock
+
+from components.errors import H3Error, ResourceError
+from components.files import PARTIAL_SUFFIX, atomic, format_bytes, free_bytes, read_json, remove, write_json
+from components.h3.config import TransformerConfig
+from components.weights.location import Location
+from components.weights.transformer_source import TransformerSource
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Kind = Literal["weights", "adaln", "prompts"]
+
+
+class CacheUnwritable(ResourceError):
+    pass
+
+
+def cache_key(**content: object) -> str:
+    text = json.dumps({"format": FORMAT_VERSION, **content}, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A folder that appears whole or not at all. Its manifest lists its files' sizes."""
+
+    folder: Path
+
+    def manifest(self) -> dict[str, Any] | None:
+        """None if the entry is absent or damaged."""
+        try:
+            manifest = read_json(self.folder / MANIFEST)
+            whole = all((self.folder / name).stat().st_size == size for name, size in manifest["files"].items())
+        except (H3Error, OSError, KeyError, AttributeError):
+            return None
+        return manifest if whole and manifest.get("format") == FORMAT_VERSION else None
+
+    def publish(self, expected_bytes: int, build: Callable[[Path], dict[str, Any]]) -> None:
+        """Unless another process just did. `build` fills a folder, and returns what to add to the manifest."""
+        with self.locked():
+            if self.manifest() is not None:
+                return
+            self._clear()
+            if expected_bytes > (free := free_bytes(self.folder)):
+                raise CacheUnwritable(
+                    f"The cache needs {format_bytes(expected_bytes)} and {self.folder.parent} has "
+                    f"{format_bytes(free)} free. Free some space or set cache_dir."
+                )
+            with atomic(self.folder, CacheUnwritable) as partial:
+                partial.mkdir()
+                facts = build(partial)
+                files = {file.name: file.stat().st_size for file in partial.iterdir()}
+                write_json(partial / MANIFEST, {"format": FORMAT_VERSION, **facts, "files": files})
+
+    def delete(self) -> None:
+        with self.locked():
+            self._clear()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.folder.parent / ".locks" / self.folder.name)
+        try:
+            lock.acquire()
+        except OSError as error:
+            raise CacheUnwritable(f"Cannot write to {self.folder.parent}: {error.strerror}. Set cache_dir.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _clear(self) -> None:
+        """Also what a killed writer left. The manifest goes first, so that no reader trusts the rest."""
+        for path in (self.folder / MANIFEST, self.folder, *self.folder.parent.glob(f".{self.folder.name}.*")):
+            remove(path)
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+
+    def entry(self, kind: Kind, key: str) -> Entry:
+        return Entry(self.folder / kind / key)
+
+    def entries(self) -> list[Entry]:
+        """Unfinished ones too, since they take space."""
+        paths = [path for kind in get_args(Kind) for path in (self.folder / kind).glob("*") if path.name != ".locks"]
+        folders = {p.with_name(p.name.split(".")[1]) if p.name.endswith(PARTIAL_SUFFIX) else p for p in paths}
+        return [Entry(folder) for folder in sorted(folders)]
+
+    def was_converted(self, location: Location) -> bool:
+        return bool(location.repository) and self._source_note(location).is_file()
+
+    def remember_source(self, source: TransformerSource) -> None:
+        """Note what a converted hub transformer is, so that its files can be deleted."""
+        inside = {
+            str(file.path.relative_to(_folder_of(source.location).path)): size for file, size in source.files.items()
+        }
+        note = {
+            "format": FORMAT_VERSION,
+            "files": inside,
+            "config": asdict(source.config),
+            "qkv_order": source.qkv_order,
+        }
+        with suppress(ResourceError):  # the entry that this serves is already in a read-only cache
+            write_json(self._source_note(source.location), note)
+
+    def remembered_source(self, location: Location, open_source: Callable[[], TransformerSource]) -> TransformerSource:
+        try:
+            note = read_json(self._source_note(location))
+            files = {_folder_of(location) / name: size for name, size in note["files"].items()}
+            config, qkv_order = TransformerConfig(**note["config"]), note["qkv_order"]
+        except (H3Error, KeyError, TypeError, AttributeError):
+            return open_source()
+        if all(file.is_downloaded() for file in files):
+            return open_source()
+        return TransformerSource(location, files, config, qkv_order, cache(lambda: open_source().checkpoint()))
+
+    def _source_note(self, location: Location) -> Path:
+        return self.folder / "sources" / f"{cache_key(source=hub_identity(location))}.json"
+
+
+def hub_identity(location: Location) -> str:
+    """A hub commit never changes, so its name stands for the content."""
+    parts = location.path.parts
+    return "/".join((str(location.repository), *parts[len(parts) - parts[::-1].index("snapshots") :]))
+
+
+def _folder_of(location: Location) -> Location:
+    return location.parent if location.is_file() else location

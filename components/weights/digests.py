@@ -1,0 +1,44 @@
+"""The content of files, for cache keys. A large file is hashed once, and again only when it changes."""
+
+import hashlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from components.errors import H3Error, ResourceError
+from components.files import read_json, write_json
+from components.weights.cache import Cache, cache_key, hub_identity
+from components.weights.location import Location
+
+REMEMBER_FROM_BYTES = 16 << 20
+
+
+def digests(files: Iterable[Location], store: Cache) -> list[str]:
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(lambda f: hub_identity(f) if f.repository else file_digest(f.path, store), files))
+
+
+def file_digest(path: Path, store: Cache) -> str:
+    stat = path.stat()
+    if stat.st_size < REMEMBER_FROM_BYTES:
+        return sha256(path)
+    # The change time catches a replacement that kept the size and the modification time.
+    state = cache_key(path=str(path.resolve()), size=stat.st_size, modified=stat.st_mtime_ns, changed=stat.st_ctime_ns)
+    return _remembered(path, store.folder / "digests" / f"{state}.json")
+
+
+@cache
+def _remembered(path: Path, note: Path) -> str:
+    with suppress(H3Error, KeyError):
+        return str(read_json(note)["sha256"])
+    digest = sha256(path)
+    with suppress(ResourceError):  # a read-only cache is reported where it costs more than a hash
+        write_json(note, {"sha256": digest})
+    return digest
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

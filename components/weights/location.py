@@ -1,0 +1,111 @@
+"""Where a file or folder of weights is: on this machine, or on the Hugging Face hub."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from components.errors import ResourceError
+from components.weights.header import Header, read_header
+
+_HUB_ADDRESS = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<inside>.*))?", re.ASCII)
+
+
+class Location(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def parent(self) -> "Location": ...
+
+    @property
+    def path(self) -> Path:
+        """Where it is on this machine, or will be once it is downloaded."""
+
+    @property
+    def repository(self) -> str | None:
+        """The hub id, if it is on the hub."""
+
+    def __truediv__(self, name: str) -> "Location": ...
+
+    def is_file(self) -> bool:
+        """As opposed to a folder."""
+
+    def is_downloaded(self) -> bool: ...
+
+    def small_file(self) -> Path | None:
+        """A config or the like, fetched at once. None if there is no such file."""
+
+    def header(self) -> Header:
+        """Read without downloading the weights."""
+
+    def size(self) -> int: ...
+
+    def safetensors_files(self) -> list["Location"]:
+        """Those directly inside this folder."""
+
+
+@dataclass(frozen=True)
+class Local:
+    path: Path
+    repository = None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def parent(self) -> "Local":
+        return Local(self.path.parent)
+
+    def __truediv__(self, name: str) -> "Local":
+        return Local(self.path / name)
+
+    def is_file(self) -> bool:
+        return self.path.is_file()
+
+    def is_downloaded(self) -> bool:
+        return self.path.is_file()
+
+    def small_file(self) -> Path | None:
+        return self.path if self.path.is_file() else None
+
+    def header(self) -> Header:
+        return read_header(self.path)
+
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def safetensors_files(self) -> list[Location]:
+        # macOS leaves a `._name` twin beside each file on a foreign disk.
+        return [Local(path) for path in sorted(self.path.glob("*.safetensors")) if not path.name.startswith("._")]
+
+
+def locate(address: str, setting: str) -> Location:
+    """An existing path, else `owner/repository[@revision][/path]` on the hub. `hf://` in front insists on the hub."""
+    path = Path(address).expanduser()
+    insisted = address.startswith("hf://")
+    if address and not insisted and path.exists():
+        return Local(path.absolute())
+    match = _HUB_ADDRESS.fullmatch(address.removeprefix("hf://"))
+    if match is None or ".." in path.parts or not (insisted or _cannot_be_local(path)):
+        raise ResourceError(
+            f"{setting}: {address!r} does not exist. Give a path on this machine, or hf://owner/repository[/path]."
+        )
+    from components.weights.hub import HubPath, HubRepository  # slow to import, and most paths are local
+
+    return HubPath(HubRepository.named(match["repository"], match["revision"] or "main")) / (match["inside"] or "")
+
+
+def required(file: Location) -> Path:
+    path = file.small_file()
+    if path is None:
+        raise ResourceError(f"{file} is missing. The checkpoint must be complete, in the released diffusers layout.")
+    return path
+
+
+def _cannot_be_local(path: Path) -> bool:
+    return not Path(path.parts[0]).is_dir() and not path.parts[1].endswith(".safetensors")

@@ -1,0 +1,96 @@
+"""One tensor of the model with its adapters added: summed in float32, some rows at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from components.errors import RequestError
+from components.h3.config import Shape
+from components.h3.layout import Indices
+from components.weights.adapters.adapter import Adapter, Pair
+from components.weights.checkpoint import Checkpoint, Piece
+from components.weights.decoded_rows import read_decoded
+from components.weights.names import RowMap
+from components.weights.reader import read_tensor
+
+# Small enough for a CPU's cache; large enough to keep a GPU busy.
+CPU_CHUNK_ELEMENTS = 1 << 21
+ACCELERATOR_CHUNK_ELEMENTS = 1 << 25
+ROW_MULTIPLE = 128  # formats that scale blocks of rows need whole blocks
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A pair in float32, with the strength and scale multiplied into `up`."""
+
+    adapter: Adapter
+    down: Tensor
+    up: Tensor
+    rows: RowMap
+
+
+class MergedTensor:
+    def __init__(self, name: str, shape: Shape, base: Checkpoint, adapters: Sequence[Adapter], device: str) -> None:
+        self.shape, self.device = shape, device
+        self.pieces = base.pieces.get(name, [])
+        active = [adapter for adapter in adapters if adapter.settings.strength]
+        self.factors = [_factors(adapter, pair, device) for adapter in active for pair in adapter.pairs.get(name, ())]
+        self.deltas = [(delta, a.settings.strength) for a in active for delta in a.deltas.get(name, ())]
+
+    def row_chunks(self) -> Iterator[Indices]:
+        elements = CPU_CHUNK_ELEMENTS if self.device == "cpu" else ACCELERATOR_CHUNK_ELEMENTS
+        step = max(1, elements // prod(self.shape[1:]) // ROW_MULTIPLE) * ROW_MULTIPLE
+        return (np.arange(start, min(start + step, self.shape[0])) for start in range(0, self.shape[0], step))
+
+    def base(self, rows: Indices) -> Tensor:
+        if not self.pieces:
+            return self._zeros(rows)
+        found = [block for piece in self.pieces for _, block in self._read(piece, rows)]
+        return found[0] if len(found) == 1 else torch.cat(found)
+
+    def update(self, rows: Indices, factors: Sequence[Factors]) -> Tensor:
+        total = self._zeros(rows)
+        for pair in factors:
+            span, own_rows = pair.rows.select(rows)
+            if len(own_rows):
+                total[span].addmm_(pair.up[torch.from_numpy(own_rows).to(self.device)], pair.down)
+        for delta, strength in self.deltas:
+            for span, block in self._read(delta, rows):
+                total[span].add_(block, alpha=strength)
+        return total
+
+    def sum(self, rows: Indices, factors: Sequence[Factors] | None = None) -> Tensor:
+        """The base, the deltas, and those pairs that are given (by default all)."""
+        factors = self.factors if factors is None else factors
+        return self.base(rows).add_(self.update(rows, factors)) if factors or self.deltas else self.base(rows)
+
+    def whole(self) -> Tensor:
+        return self.sum(np.arange(self.shape[0]))
+
+    def _zeros(self, rows: Indices) -> Tensor:
+        return torch.zeros(len(rows), *self.shape[1:], device=self.device)
+
+    def _read(self, piece: Piece, rows: Indices) -> Iterator[tuple[slice, Tensor]]:
+        span, stored_rows = piece.rows.select(rows)
+        if len(stored_rows):
+            yield span, read_decoded(piece, stored_rows, self.device)
+
+
+def pair_scale(pair: Pair) -> float:
+    return pair.scale if isinstance(pair.scale, float) else float(read_tensor(pair.scale).item()) / pair.down.shape[0]
+
+
+def check_finite(adapter: Adapter) -> None:
+    for key, stored in adapter.tensors.items():
+        # Extremes carry NaN along, and are far quicker than a mask.
+        if not all(extreme.isfinite() for extreme in torch.aminmax(read_tensor(stored))):
+            raise RequestError(f"{adapter.file} has NaN or Inf in {key!r}. Download it again, or use an earlier save.")
+
+
+def _factors(adapter: Adapter, pair: Pair, device: str) -> Factors:
+    down, up = (read_tensor(stored).to(device).float() for stored in (pair.down, pair.up))
+    return Factors(adapter, down, up.mul_(adapter.settings.strength * pair_scale(pair)), pair.rows)

@@ -1,0 +1,113 @@
+"""Every published spelling of the transformer's modules, and where their rows go in ours."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from components.h3.config import Shape, TransformerConfig
+from components.h3.layout import Indices
+
+QkvOrder = Literal["stacked", "interleaved"]
+Rows = Literal["all", "q", "k", "v", "fused", "gate first"]
+
+WRAPPERS = ("base_model.model.", "model.diffusion_model.", "diffusion_model.", "transformer.", "transformer_ref.")
+FLATTENED_WRAPPER = "lora_unet_"
+
+# Whole paths are looked up, never substrings: `proj_in` is both a patch projection and the end of a time layer's name.
+_TOP_LEVEL = {
+    "video_in": ("proj_in", "video_patch_proj"),
+    "audio_in": ("audio_proj_in", "audio_patch_proj"),
+    "text_in": ("context_embedder", "condition_proj"),
+    "time_in": ("time_embedder.linear_1", "time_embedder.proj_in"),
+    "time_out": ("time_embedder.linear_2", "time_embedder.proj_out"),
+    "adaln_basis": ("adaln_basis",),
+    "refiner_norm": ("token_refiner.final_norm",),
+    "final_norm": ("norm_out.norm", "final_layer.norm"),
+    "final_adaln": ("norm_out.linear", "final_layer.adaln_proj.linear"),
+    "video_out": ("proj_out", "final_layer.video_out"),
+    "audio_out": ("audio_proj_out", "final_layer.audio_out"),
+}
+_STACKS = {
+    "blocks": ("transformer_blocks", "blocks"),
+    "refiner": ("token_refiner.refiner_blocks", "token_refiner.blocks", "refiner"),
+}
+_IN_BLOCK: dict[str, tuple[str, Rows]] = {
+    "norm1": ("norm1", "all"),
+    "norm2": ("norm2", "all"),
+    "adaln_proj.linear": ("adaln", "all"),
+    "attn.to_gate_compress": ("gate", "all"),
+    # diffusers
+    "attn.to_q": ("qkv", "q"),
+    "attn.to_k": ("qkv", "k"),
+    "attn.to_v": ("qkv", "v"),
+    "attn.norm_q": ("q_norm", "all"),
+    "attn.norm_k": ("k_norm", "all"),
+    "attn.to_out.0": ("out", "all"),
+    "ff.net.0.proj": ("fc1", "all"),
+    "ff.net.2": ("fc2", "all"),
+    # MiniMax and ComfyUI
+    "attn.qkv_proj": ("qkv", "fused"),
+    "attn.q_norm": ("q_norm", "all"),
+    "attn.k_norm": ("k_norm", "all"),
+    "attn.out_proj": ("out", "all"),
+    "mlp.fc1": ("fc1", "gate first"),
+    "mlp.fc2": ("fc2", "all"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class RowMap:
+    """Our row `offset + i` is the stored row `order[i]`."""
+
+    offset: int
+    order: Indices
+
+    def select(self, rows: Indices) -> tuple[slice, Indices]:
+        """Of ascending `rows`, the span that this tensor holds, and where it stores them."""
+        start, stop = np.searchsorted(rows, [self.offset, self.offset + len(self.order)]).tolist()
+        return slice(start, stop), self.order[rows[start:stop] - self.offset]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Our name for a stored module or tensor, and which of its rows are stored there."""
+
+    name: str
+    rows: Rows = "all"
+
+    def parameter(self, kind: str) -> "Target":
+        return Target(f"{self.name}.{kind}", self.rows)
+
+    def stored_shape(self, whole: Shape) -> Shape:
+        return (whole[0] // 3, *whole[1:]) if self.rows in ("q", "k", "v") else whole
+
+    def row_map(self, whole: Shape, config: TransformerConfig, qkv_order: QkvOrder) -> RowMap:
+        order = np.arange(self.stored_shape(whole)[0])
+        if self.rows in ("q", "k", "v"):
+            return RowMap("qkv".index(self.rows) * config.inner, order)
+        if self.rows == "gate first":
+            return RowMap(0, np.roll(order, config.ffn))
+        if self.rows == "fused" and qkv_order == "interleaved":
+            return RowMap(0, order.reshape(config.heads, 3, config.head_dim).transpose(1, 0, 2).ravel())
+        return RowMap(0, order)
+
+
+def find_module(path: str) -> Target | None:
+    """None if no H3 module is spelt that way."""
+    flattened = path.startswith(FLATTENED_WRAPPER)
+    path = path.removeprefix(next((w for w in (*WRAPPERS, FLATTENED_WRAPPER) if path.startswith(w)), ""))
+
+    def spell(name: str) -> str:
+        return name.replace(".", "_") if flattened else name
+
+    for ours, spellings in _TOP_LEVEL.items():
+        if path in map(spell, spellings):
+            return Target(ours)
+    match = re.fullmatch(r"(\D+)_(\d{1,4})_(.+)" if flattened else r"(\D+)\.(\d{1,4})\.(.+)", path, re.ASCII)
+    if match is None:
+        return None
+    stack = next((ours for ours, spellings in _STACKS.items() if match[1] in map(spell, spellings)), None)
+    inner = next((target for spelling, target in _IN_BLOCK.items() if match[3] == spell(spelling)), None)
+    return Target(f"{stack}.{match[2]}.{inner[0]}", inner[1]) if stack and inner else None
