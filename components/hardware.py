@@ -34,9 +34,12 @@ class Hardware:
     device: Literal["cpu", "cuda", "metal"]
     dtype: Literal["bfloat16", "float32"]
     kernels: Literal["fast", "plain"] = "fast"
+    fuse_passes: bool = True  # with fast kernels; without it only attention has them
     placement: PlacementChoices | PlacementChoice = "auto"
-    memory_gib: float | None = None  # caps the device memory that a plan uses, and stands in for an absent device
+    memory_gib: float | None = None  # what a plan may use, in place of what is found
     host_memory_gib: float | None = None
+    assumed_memory_gib: float | None = None  # for a dry run, which does not look at the device
+    default_canvas_limit: tuple[int, int] | None = None  # replaces a model's default canvas that is larger
 
     def __post_init__(self) -> None:
         if (self.backend, self.device) in (("torch", "metal"), ("mlx", "cuda")):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from components.h3.layout import Floats, Indices
 
 TEXT_ENCODER_LAYERS = 50
+MAX_PROMPT_TOKENS = 16384
 PICTURE_EXTRA_ROWS = 8  # a keyframe's label and two delimiters, in the released tokenizer
 
 

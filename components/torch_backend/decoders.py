@@ -1,5 +1,6 @@
 """The VAEs, from diffusers' modules: a picture's latents, the sound, and the video a chunk at a time."""
 
+import warnings
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -107,7 +108,9 @@ def _cross_fade(before: Tensor, after: Tensor, overlap: int, dim: int) -> Tensor
 
 
 def _vae(kind: Any, part: Part, needed: tuple[str, ...], device: torch.device) -> Any:
-    vae = without_weights(lambda: kind.from_config(part.config))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*weight_norm.*", FutureWarning)  # diffusers' use of it, not the user's
+        vae = without_weights(lambda: kind.from_config(part.config))
     for name in needed:
         load(getattr(vae, name), part, f"{name}.", device, lambda name: torch.float32)
     return vae

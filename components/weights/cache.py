@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -19,6 +20,8 @@ from components.weights.transformer_source import TransformerSource
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+
+_ENTRY_NAME = re.compile(rf"\.?([0-9a-f]{{24}})(\.\w+{PARTIAL_SUFFIX})?")
 
 Kind = Literal["weights", "adaln", "prompts"]
 
@@ -64,6 +67,10 @@ class Entry:
                 files = {file.name: file.stat().st_size for file in partial.iterdir()}
                 write_json(partial / MANIFEST, {"format": FORMAT_VERSION, **facts, "files": files})
 
+    def size(self) -> int:
+        folders = (self.folder, *self.folder.parent.glob(f".{self.folder.name}.*"))
+        return sum(file.stat().st_size for folder in folders for file in folder.glob("*"))
+
     def delete(self) -> None:
         with self.locked():
             self._clear()
@@ -95,12 +102,19 @@ class Cache:
 
     def entries(self) -> list[Entry]:
         """Unfinished ones too, since they take space."""
-        paths = [path for kind in get_args(Kind) for path in (self.folder / kind).glob("*") if path.name != ".locks"]
-        folders = {p.with_name(p.name.split(".")[1]) if p.name.endswith(PARTIAL_SUFFIX) else p for p in paths}
+        paths = [path for kind in get_args(Kind) for path in (self.folder / kind).glob("*")]
+        # Only names that we made: `cache_dir` may be a folder that holds other things.
+        folders = {path.with_name(found[1]) for path in paths if (found := _ENTRY_NAME.fullmatch(path.name))}
         return [Entry(folder) for folder in sorted(folders)]
 
+    def forget_notes(self) -> None:
+        """What is remembered of files' digests and of converted hub models."""
+        for note in (*self.folder.glob("digests/*.json"), *self.folder.glob("sources/*.json")):
+            if _ENTRY_NAME.fullmatch(note.stem):
+                remove(note)
+
     def was_converted(self, location: Location) -> bool:
-        return bool(location.repository) and self._source_note(location).is_file()
+        return bool(location.repository) and location.is_pinned() and self._source_note(location).is_file()
 
     def remember_source(self, source: TransformerSource) -> None:
         """Note what a converted hub transformer is, so that its files can be deleted."""

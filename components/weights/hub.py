@@ -90,8 +90,11 @@ class HubPath:
     def is_file(self) -> bool:
         return self.inside.suffix in (".safetensors", ".gguf", ".bin", ".pt", ".ckpt")
 
+    def is_pinned(self) -> bool:
+        return self.source.known_commit() is not None
+
     def is_downloaded(self) -> bool:
-        return self.source.known_commit() is not None and self.path.is_file()
+        return self.is_pinned() and self.path.is_file()
 
     def small_file(self) -> Path | None:
         if self.path.is_file():

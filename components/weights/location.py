@@ -31,6 +31,9 @@ class Location(Protocol):
     def is_file(self) -> bool:
         """As opposed to a folder."""
 
+    def is_pinned(self) -> bool:
+        """Whether `path` is known without asking the hub."""
+
     def is_downloaded(self) -> bool: ...
 
     def small_file(self) -> Path | None:
@@ -66,6 +69,9 @@ class Local:
 
     def is_file(self) -> bool:
         return self.path.is_file()
+
+    def is_pinned(self) -> bool:
+        return True
 
     def is_downloaded(self) -> bool:
         return self.path.is_file()

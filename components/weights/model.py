@@ -42,8 +42,10 @@ class ModelSettings:
     steps: int
     trained_frames: tuple[int, int]
     prompt: str
+    keyframe_prompt: str
     transformer: str | None = None
     qkv_order: Literal["auto", "stacked", "interleaved"] = "auto"
+    download_again: bool = False
     adapters: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -76,6 +78,10 @@ class Model:
         if location.repository and self.settings.qkv_order == "auto":
             return self.cache.remembered_source(location, lambda: self._open(location))
         return self._open(location)
+
+    def downloaded_own_transformer(self) -> TransformerSource | None:
+        whole = all(file.is_downloaded() for file in find_shards(self.own_transformer))
+        return self._open(self.own_transformer) if whole else None
 
     def recipe(self) -> Recipe:
         if self.other_transformer and (recipe := own_recipe(self.other_transformer)):

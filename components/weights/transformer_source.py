@@ -33,6 +33,10 @@ class TransformerSource:
     packed_bits: int | None = None  # of an MLX conversion
     warnings: tuple[str, ...] = ()
 
+    def baked_index(self, timestep: float) -> int | None:
+        """Converters round their timesteps differently, by up to 1e-7."""
+        return next((i for i, baked in enumerate(self.baked_timesteps) if abs(baked - timestep) < 1e-6), None)
+
 
 def open_transformer(location: Location, qkv_order: Literal["auto", "stacked", "interleaved"]) -> TransformerSource:
     if location.name == MLX_MANIFEST:

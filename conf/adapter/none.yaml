@@ -1,0 +1,2 @@
+_target_: components.weights.adapters.settings.AdapterStack
+layers: []

@@ -1,0 +1,46 @@
+# docs/reference.md describes every key. Hardware comes late so that it can choose the default model and quantization.
+defaults:
+  - _self_
+  - model: mini
+  - adapter: none
+  - quantization: none
+  - scheduler: auto
+  - vsa: auto
+  - pipeline: generate
+  - logger: local
+  - hardware: cpu
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+prompt: null
+prompt_file: null
+keyframe_opening: false
+first_frame: null
+last_frame: null
+fit: crop
+width: null
+height: null
+aspect_ratio: null
+frames: null
+duration: null
+seed: 0
+
+output_dir: null
+cache_dir: null
+replay: null
+dry_run: false
+progress: bar
+repeats: 1
+reference: false
+weight_cache: true
+prompt_cache: true
+keep_loaded: false
+
+hydra:
+  output_subdir: null  # a run writes .hydra/ itself, once it knows that it overwrites nothing
+  sweep:
+    dir: ${output_dir}
+  job:
+    name: h3run
+    chdir: false

@@ -1,0 +1,11 @@
+# @package _global_
+# FastVideo's settings: unquantized, the adapter merged, dense attention.
+defaults:
+  - override /adapter: fasth3_dense
+  - override /quantization: none
+  - override /vsa: dense
+
+adapter: {mode: merge}
+hardware:
+  # The whole encoder does not fit on an H100 beside the BF16 transformer, so it leaves pinned memory layer by layer.
+  placement: {text_encoder: streamed, transformer: resident, vae: staged}

@@ -1,0 +1,11 @@
+# @package _global_
+# TeleFuser's settings: the adapter merged and then FP8, Sol, and the whole encoder moved in for each request.
+defaults:
+  - override /adapter: turbo_lora
+  - override /quantization: fp8
+  - override /vsa: sol
+
+adapter: {mode: merge}
+vsa: {tau: 1.0, variance: exact, dense_prefix: true, dense_steps: 1, dense_layers: []}
+hardware:
+  placement: {text_encoder: staged, transformer: resident, vae: staged}

@@ -1,0 +1,18 @@
+# @package _global_
+# MLX on Metal. A dry run assumes the recommended working set of a 36 GB Mac.
+defaults:
+  - override /model: fasth3_v2
+  - override /quantization: int6
+
+hardware:
+  _target_: components.hardware.Hardware
+  backend: mlx
+  device: metal
+  dtype: bfloat16
+  kernels: fast
+  fuse_passes: true
+  placement: {text_encoder: auto, transformer: auto, vae: auto}
+  memory_gib: null
+  host_memory_gib: null
+  assumed_memory_gib: 27
+  default_canvas_limit: [832, 480]

@@ -1,0 +1,14 @@
+# @package _global_
+# PyTorch on the CPU.
+hardware:
+  _target_: components.hardware.Hardware
+  backend: torch
+  device: cpu
+  dtype: float32
+  kernels: fast
+  fuse_passes: true
+  placement: {text_encoder: auto, transformer: auto, vae: auto}
+  memory_gib: null
+  host_memory_gib: null
+  assumed_memory_gib: null
+  default_canvas_limit: null

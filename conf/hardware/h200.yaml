@@ -1,0 +1,18 @@
+# @package _global_
+# One H200 with 141 GB.
+defaults:
+  - override /model: minimax_h3
+  - override /quantization: fp8
+
+hardware:
+  _target_: components.hardware.Hardware
+  backend: torch
+  device: cuda
+  dtype: bfloat16
+  kernels: fast
+  fuse_passes: true
+  placement: {text_encoder: auto, transformer: auto, vae: auto}
+  memory_gib: null
+  host_memory_gib: null
+  assumed_memory_gib: 139
+  default_canvas_limit: null

@@ -1,0 +1,10 @@
+# One Slurm task with one GPU for each job. Set hydra.launcher.partition and the like for your cluster.
+defaults:
+  - submitit_slurm
+  - _self_
+
+gpus_per_node: 1
+cpus_per_task: 16
+mem_gb: 128
+timeout_min: 120
+array_parallelism: 8

@@ -1,0 +1,1 @@
+_target_: components.tracking.loggers.LocalLogger

@@ -1,0 +1,5 @@
+_target_: components.tracking.loggers.WandbLogger
+project: h3run
+entity: null
+mode: auto
+timeout_seconds: 60.0

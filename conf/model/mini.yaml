@@ -1,0 +1,18 @@
+# A small trained checkpoint in the released layout. See bundled/README.md.
+_target_: components.weights.model.ModelSettings
+path: ${bundled:mini}
+transformer: null
+qkv_order: auto
+download_again: false
+width: 160
+height: 160
+frames: 39
+trained_frames: [39, 39]
+steps: 16
+prompt: A red ball bouncing on grass at night
+keyframe_prompt: A ball bouncing
+adapters:
+  turbo_lora: ${bundled:adapters/turbo_lora.safetensors}
+  turbo_lora_4step: ${bundled:adapters/turbo_lora.safetensors}
+  fasth3_dense: ${bundled:adapters/fasth3_dense.safetensors}
+  fasth3_vsa: ${bundled:adapters/fasth3_vsa.safetensors}

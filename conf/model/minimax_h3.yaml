@@ -1,0 +1,20 @@
+_target_: components.weights.model.ModelSettings
+path: hf://MiniMaxAI/MiniMax-H3
+transformer: null
+qkv_order: auto
+download_again: false
+width: 1344
+height: 768
+frames: 124
+trained_frames: [107, 362]
+steps: 49  # for a checkpoint without a sidecar
+prompt: >-
+  integrated_multimodal_description: [Shot 1] Live-action, cinematic. A lighthouse keeper in a yellow raincoat walks
+  along a stone pier at dusk while waves break beside her, and the camera tracks with her.
+  overall_soundscape: Wind, breaking waves and distant gulls. non_diegetic_music: N/A
+keyframe_prompt: The scene in the picture comes to life, with natural motion and the sounds of the place.
+adapters:
+  turbo_lora: hf://lightx2v/Minimax-h3-Turbo/minimax_h3_fl2v_turbo_8step_v1.0_768p_bf16.safetensors
+  turbo_lora_4step: hf://lightx2v/Minimax-h3-Turbo/minimax_h3_fl2v_turbo_4step_v1.0_768p_bf16.safetensors
+  fasth3_dense: hf://FastVideo/FastVideo-FastH3-4-step-Preview-v1-LoRA@bcf40ca6f457ed66f8badf13514943e390205fca/dense-datafree/adapter_model.safetensors
+  fasth3_vsa: hf://FastVideo/FastVideo-FastH3-4-step-Preview-v1-LoRA@bcf40ca6f457ed66f8badf13514943e390205fca/vsa-datafree/adapter_model.safetensors

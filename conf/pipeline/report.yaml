@@ -1,0 +1,6 @@
+# Rebuilds summary.csv and report.html from the run folders in output_dir.
+task: tool
+stages:
+  report:
+    _target_: pipelines.stages.tools.rebuild_report
+    reads: {settings: settings, log: log}

@@ -1,0 +1,3 @@
+# The matrices stay in hardware.dtype.
+_target_: null
+needs: {}

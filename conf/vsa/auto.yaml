@@ -1,0 +1,5 @@
+# Trained VSA where the checkpoint or an adapter has gates, else dense.
+_target_: components.h3.attention.Auto
+sparsity: null
+dense_steps: 0
+dense_layers: []

@@ -1,0 +1,1 @@
+_target_: components.h3.attention.Dense

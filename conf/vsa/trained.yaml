@@ -1,0 +1,5 @@
+# FastH3's tiles and gates. By default at the sparsity that they were trained for.
+_target_: components.h3.attention.Trained
+sparsity: null
+dense_steps: 0
+dense_layers: []

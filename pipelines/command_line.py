@@ -1,0 +1,90 @@
+"""The command: arguments in, a result and an exit code out."""
+
+import json
+import os
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from components.errors import H3Error
+from pipelines.cancellation import Cancelled, cancel_on_signals
+from pipelines.configuration.arguments import parse_arguments
+from pipelines.configuration.composer import Composer
+from pipelines.configuration.saved import with_replay
+from pipelines.job import Job
+from pipelines.log import SCHEMA
+from pipelines.run_folder import chosen_folder
+from pipelines.sweep import run_sweep
+from pipelines.terminal import open_progress, print_failure, print_help, print_summary
+
+_EXIT_CODES = {kind.kind: kind.exit_code for kind in H3Error.__subclasses__()}
+_QUIET_LIBRARIES = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DIFFUSERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+class Command:
+    def __init__(self, argv: Sequence[str]) -> None:
+        self.argv = argv
+        self.as_json = "progress=json" in argv  # known this early, so that a config error is JSON too
+        self.job: Job | None = None
+        self.reported = threading.Lock()
+
+    def run(self) -> int:
+        for name, value in _QUIET_LIBRARIES.items():
+            os.environ.setdefault(name, value)
+        cancel_on_signals(self._report_cancelled)
+        try:
+            record = self._carry_out()
+        except Cancelled as cancelled:
+            self._report_cancelled()
+            return cancelled.exit_code
+        except H3Error as error:
+            record = _failure({"kind": error.kind, "message": str(error)})
+        except Exception as error:
+            record = _failure({"kind": "bug", "message": repr(error), "traceback": traceback.format_exc()})
+        if record is None:
+            return 0
+        self._report(record)
+        return _EXIT_CODES.get(record["error"]["kind"], 1) if record["error"] else 0
+
+    def _carry_out(self) -> dict[str, Any] | None:
+        arguments = parse_arguments(self.argv)
+        composer = Composer(arguments.config_dir)
+        if arguments.help:
+            print_help(composer)
+            return None
+        overrides = with_replay(arguments.overrides)
+        if arguments.show_config:
+            print(yaml.safe_dump(composer.settings(overrides).values, sort_keys=False, allow_unicode=True), end="")
+            return None
+        if arguments.multirun:
+            return run_sweep(composer, overrides)
+        settings = composer.settings(overrides)
+        self.as_json = settings.run.progress == "json"
+        with open_progress(settings.run.progress) as progress:
+            self.job = Job(settings, chosen_folder(settings.run.output_dir), progress)
+            return self.job.run()
+
+    def _report_cancelled(self) -> None:
+        self._report(self.job.cancelled() if self.job else _failure({"kind": "cancelled", "message": "Cancelled."}))
+
+    def _report(self, record: dict[str, Any]) -> None:
+        if not self.reported.acquire(blocking=False):
+            return
+        if self.as_json:
+            print(json.dumps(record), flush=True)
+            return
+        print_summary(record)
+        if record["error"]:
+            print_failure(record["error"])
+
+
+def _failure(error: dict[str, str]) -> dict[str, Any]:
+    return {"schema": SCHEMA, "status": "failed", "video_path": None, "warnings": [], "error": error}

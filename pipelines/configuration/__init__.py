@@ -1,0 +1,1 @@
+"""From a command line or a saved run, through Hydra, to typed settings."""

@@ -1,0 +1,137 @@
+"""Turning `auto` into a schedule and an attention policy, and refusing combinations that cannot work."""
+
+from collections.abc import Callable, Sequence
+
+from components.errors import RequestError
+from components.h3.attention import AttentionPolicy, Auto, Dense, Sol, Trained
+from components.h3.config import TransformerConfig
+from components.h3.schedule import Recipe, Schedule, off_recipe_warning
+from components.weights.adapters.adapter import Adapter
+from components.weights.transformer_source import TransformerSource
+from pipelines.configuration.settings import Quantization, Settings
+
+Warn = Callable[[str], None]
+
+
+def check_backend(settings: Settings) -> None:
+    hardware, quantization, needs = settings.hardware, settings.quantization, settings.quantization.needs
+    both = f"quantization={quantization.name} and hardware={settings.choices['hardware']}"
+    if needs.backend not in (None, hardware.backend):
+        choices = "none, fp8 or fp8_te" if hardware.backend == "torch" else "none, int8, int6 or int4"
+        raise RequestError(f"{both} are of different back ends. On {hardware.backend}, use quantization={choices}.")
+    if needs.cuda_only and hardware.device != "cuda":
+        raise RequestError(f"{both} do not go together: it needs CUDA. Use quantization=fp8.")
+    if needs.min_capability and hardware.device == "cuda" and hardware.dtype == "float32":
+        raise RequestError(f"{both} need hardware.dtype=bfloat16, in which CUDA returns an FP8 product.")
+    if isinstance(settings.attention, Sol) and hardware.backend != "torch":
+        raise RequestError(
+            f"vsa=sol runs only on torch, not with hardware={settings.choices['hardware']}. Use vsa=auto."
+        )
+
+
+def check_widths(config: TransformerConfig, quantization: Quantization) -> None:
+    multiple = quantization.needs.width_multiple
+    if any(width % multiple for width in (config.hidden, config.inner, config.ffn)):
+        raise RequestError(
+            f"quantization={quantization.name} needs widths that are multiples of {multiple}, and this model's are "
+            f"{config.hidden}, {config.inner} and {config.ffn}. Use quantization=none."
+        )
+
+
+def choose_schedule(
+    settings: Settings, own: Recipe, source: TransformerSource, adapters: Sequence[Adapter], warn: Warn
+) -> Schedule:
+    recipes = [adapter.recipe for adapter in adapters if adapter.recipe]
+    if recipes and (own.distilled or source.config.gated):
+        raise RequestError(
+            f"{recipes[0].source} is a distillation adapter, and model={settings.choices['model']} ({source.location}) "
+            "is already distilled. Use adapter=none, or the base model."
+        )
+    if len(recipes) > 1:
+        raise RequestError(
+            f"{recipes[0].source} and {recipes[1].source} each need their own schedule. Keep one of them."
+        )
+    if source.config.gated and not own.distilled and not (settings.scheduler.steps or settings.scheduler.rungs):
+        raise RequestError(
+            f"{source.location} has VSA gates, so it is a student, but no sidecar gives its schedule. "
+            "Use it with model=fasth3_v2 or fasth3_v1, or give scheduler=ladder scheduler.rungs=[...] and vsa.sparsity."
+        )
+    recipe = recipes[0] if recipes else own
+    schedule = settings.scheduler.schedule(recipe)
+    if warning := off_recipe_warning(schedule, recipe):
+        warn(warning)
+    if source.baked_timesteps:
+        _check_baked_ladder(source, schedule)
+    return schedule
+
+
+def choose_attention(
+    settings: Settings, own: Recipe, source: TransformerSource, adapters: Sequence[Adapter], steps: int, warn: Warn
+) -> AttentionPolicy:
+    asked, gated = settings.attention, [adapter for adapter in adapters if adapter.gated]
+    if len(gated) > 1:
+        raise RequestError(f"{gated[0].file.name} and {gated[1].file.name} both set the VSA gates. Keep one of them.")
+    if own.sparsity is not None and not source.config.gated:
+        raise RequestError(
+            f"{own.source} says that the model was trained with VSA, but {source.location} has no gates. "
+            "Use that model's own transformer; an MLX conversion must be made with --include-vsa."
+        )
+    if not isinstance(asked, Dense) and max(asked.dense_layers, default=0) >= source.config.blocks:
+        raise RequestError(f"vsa.dense_layers counts from 0, and this model has {source.config.blocks} blocks.")
+
+    if not (gated or source.config.gated):
+        return _without_gates(asked, source.config, steps, warn)
+    holder = gated[0].file.name if gated else f"model={settings.choices['model']}"
+    if not isinstance(asked, Trained):
+        variant = "Use its dense variant (adapter=fasth3_dense)" if gated else "Use vsa=auto"
+        raise RequestError(
+            f"{holder} has VSA gates, which vsa={asked.name} would drop. {variant}, "
+            "or vsa=trained vsa.sparsity=0 to read every tile."
+        )
+    recipe = gated[0].recipe if gated else own
+    trained = recipe.sparsity if recipe else None
+    policy = _trained(asked, trained if asked.sparsity is None else asked.sparsity, holder)
+    if trained is not None and policy != Trained(sparsity=trained):
+        warn(
+            f"{holder} was trained at sparsity {trained:g} in every step and block; other settings are off its recipe."
+        )
+    return policy
+
+
+def _without_gates(asked: AttentionPolicy, config: TransformerConfig, steps: int, warn: Warn) -> AttentionPolicy:
+    if isinstance(asked, Auto):
+        if asked != Auto():
+            raise RequestError(
+                "These weights have no VSA gates, so vsa=auto is dense and has no settings. See vsa=sol."
+            )
+        return Dense()
+    if isinstance(asked, Trained):
+        policy = _trained(asked, asked.sparsity, "a model without gates")
+        warn("These weights have no gates and were not trained with VSA. vsa=sol is made for them.")
+        return policy
+    if isinstance(asked, Sol) and (asked.dense_steps >= steps or len(set(asked.dense_layers)) == config.blocks):
+        warn(
+            f"Sol never runs: vsa.dense_steps={asked.dense_steps} and vsa.dense_layers={list(asked.dense_layers)} "
+            f"cover all {steps} steps of {config.blocks} blocks. Attention is dense."
+        )
+        return Dense()
+    return asked
+
+
+def _trained(asked: Trained, sparsity: float | None, weights: str) -> Trained:
+    if sparsity is None:
+        raise RequestError(f"Nothing says at which sparsity to run {weights}. Give vsa.sparsity.")
+    return Trained(sparsity=sparsity, dense_steps=asked.dense_steps, dense_layers=asked.dense_layers)
+
+
+def _check_baked_ladder(source: TransformerSource, schedule: Schedule) -> None:
+    missing = [t for forward in schedule.timesteps() for t in forward[:2] if source.baked_index(t) is None]
+    if missing:
+        baked = ", ".join(f"{timestep:.4g}" for timestep in source.baked_timesteps)
+        uniform = " It is a uniform grid: scheduler=uniform, with its steps and shifts, runs it." * (
+            source.baked_index(0) is not None
+        )
+        raise RequestError(
+            f"{source.location} has another ladder baked in than {schedule}: its timesteps are {baked}, without "
+            f"{missing[0]:.6g}.{uniform} Leave model.transformer unset to convert the source afresh."
+        )

@@ -1,0 +1,163 @@
+"""What the user asks for, checked and made exact: the prompt, the pictures, the canvas and the length."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from components.errors import RequestError
+from components.files import read_text
+from components.h3.geometry import FPS, MAX_ASPECT, Geometry, canvas_for, nearest_side, round_up_frames
+from components.h3.layout import Anchor
+from components.media.pictures import Picture, fit_picture, load_picture
+from components.weights.model import ModelSettings
+
+MAX_PROMPT_BYTES = 1 << 18
+MAX_PROMPT_FILE_BYTES = 4 * MAX_PROMPT_BYTES
+
+# The fixed wording of MiniMax's prompt guide, which the model was trained on.
+_ALIGNMENT = "How the reference pictures align with the target video \u2014 "
+_OPENINGS = {
+    (
+        "first",
+    ): "For the target video, at 0.00 seconds into the target video, <Picture 1> (from [Shot 1]) is fully referenced.",
+    ("last",): _ALIGNMENT
+    + "<Picture 1> (from [Shot {shot}]) aligns with the {end:.2f}-second mark of the target video.",
+    ("first", "last"): _ALIGNMENT + "Picture 1 (from Shot 1) aligns with the 0.00-second mark of the target video; "
+    "Picture 2 (from Shot {shot}) aligns with the {end:.2f}-second mark of the target video.",
+}
+
+
+@dataclass(frozen=True)
+class RequestSettings:
+    prompt: str | None
+    prompt_file: str | None
+    keyframe_opening: bool
+    first_frame: str | None
+    last_frame: str | None
+    fit: Literal["crop", "pad", "stretch"]
+    width: int | None
+    height: int | None
+    aspect_ratio: str | float | None
+    frames: int | None
+    duration: float | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        for first, second in (("prompt", "prompt_file"), ("frames", "duration")):
+            if None not in (getattr(self, first), getattr(self, second)):
+                raise RequestError(f"Give {first} or {second}, not both.")
+        if None not in (self.width, self.height, self.aspect_ratio):
+            raise RequestError("Give at most two of width, height and aspect_ratio.")
+        if self.duration is not None and not 0 < self.duration < math.inf:
+            raise RequestError(f"duration must be a positive number of seconds, not {self.duration}.")
+        if not 0 <= self.seed < 2**64:
+            raise RequestError(f"seed must be from 0 to 2^64 - 1, not {self.seed}.")
+        for key in ("prompt_file", "first_frame", "last_frame"):
+            if getattr(self, key) == "":
+                raise RequestError(f"{key} is empty. Give a file, or leave it out.")
+
+
+@dataclass(frozen=True, eq=False)
+class Keyframe:
+    anchor: Anchor
+    pixels: NDArray[np.uint8]  # [height, width, 3], on the canvas
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str
+    keyframes: tuple[Keyframe, ...]
+    geometry: Geometry
+    seed: int
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def anchors(self) -> tuple[Anchor, ...]:
+        return tuple(keyframe.anchor for keyframe in self.keyframes)
+
+
+def resolve_request(asked: RequestSettings, model: ModelSettings, canvas_limit: tuple[int, int] | None) -> Request:
+    paths: dict[Anchor, str | None] = {"first": asked.first_frame, "last": asked.last_frame}
+    pictures = {anchor: load_picture(Path(path).expanduser()) for anchor, path in paths.items() if path}
+    warnings = [warning for picture in pictures.values() for warning in picture.warnings]
+    notes = []
+
+    default_canvas = min((model.width, model.height), canvas_limit or (model.width, model.height), key=math.prod)
+    wanted_frames = asked.frames if asked.duration is None else math.ceil(round(asked.duration * FPS, 6))
+    frames = round_up_frames(model.frames if wanted_frames is None else wanted_frames)
+    geometry = Geometry(*_canvas(asked, next(iter(pictures.values()), None), default_canvas), frames)
+    if wanted_frames not in (None, frames):
+        notes.append(f"Rounded up to {frames} frames ({frames / FPS:.2f} s): the model makes 17n+5 frames.")
+    warnings += _untrained_sizes(geometry, model)
+
+    keyframes = []
+    for anchor, picture in pictures.items():
+        pixels, change = fit_picture(picture.image, geometry.width, geometry.height, asked.fit)
+        keyframes.append(Keyframe(anchor, pixels))
+        notes += [f"{anchor}_frame: {change}"] if change else []
+    prompt = _prompt(asked, model, tuple(pictures), frames)
+    if asked.prompt is None and asked.prompt_file is None:
+        notes.append(f"No prompt was given, so the model's sample is used: {prompt}")
+    return Request(prompt, tuple(keyframes), geometry, asked.seed, tuple(notes), tuple(warnings))
+
+
+def _prompt(asked: RequestSettings, model: ModelSettings, anchors: tuple[Anchor, ...], frames: int) -> str:
+    prompt = (model.keyframe_prompt if anchors else model.prompt) if asked.prompt is None else asked.prompt
+    if asked.prompt_file is not None:
+        prompt = read_text(Path(asked.prompt_file).expanduser(), MAX_PROMPT_FILE_BYTES).removesuffix("\n")
+    if len(prompt.encode()) > MAX_PROMPT_BYTES:
+        raise RequestError(f"The prompt is past the limit of {MAX_PROMPT_BYTES:,} bytes. Shorten it.")
+    if not prompt and not anchors:
+        raise RequestError("The prompt is empty. Give some text, or a first_frame.")
+    if not asked.keyframe_opening or not anchors:
+        return prompt
+    last_shot = max(map(int, re.findall(r"\[Shot (\d{1,3})\]", prompt)), default=1)
+    opening = _OPENINGS[anchors].format(shot=last_shot, end=frames / FPS)
+    return prompt if prompt.startswith(opening) else f"{opening}\n\n{prompt}"
+
+
+def _canvas(asked: RequestSettings, picture: Picture | None, default: tuple[int, int]) -> tuple[int, int]:
+    if asked.width is not None and asked.height is not None:
+        return asked.width, asked.height
+    if asked.aspect_ratio is not None:
+        aspect = _parse_aspect(asked.aspect_ratio)
+    else:
+        width, height = picture.image.size if picture else default
+        aspect = min(max(width / height, 1 / MAX_ASPECT), MAX_ASPECT)  # a panorama is fitted to the widest canvas
+    if asked.width is not None:
+        return asked.width, nearest_side(asked.width / aspect)
+    if asked.height is not None:
+        return nearest_side(asked.height * aspect), asked.height
+    return canvas_for(aspect, *default)
+
+
+def _parse_aspect(given: str | float) -> float:
+    try:
+        width, *height = re.split("[:/x]", str(given), maxsplit=1)
+        aspect = float(width) / float(height[0] if height else 1)
+    except (ValueError, ArithmeticError):
+        aspect = math.nan
+    if not 1 / MAX_ASPECT <= aspect <= MAX_ASPECT:
+        raise RequestError(f"aspect_ratio must be from 1:{MAX_ASPECT} to {MAX_ASPECT}:1, such as 16:9, not {given}.")
+    return aspect
+
+
+def _untrained_sizes(geometry: Geometry, model: ModelSettings) -> list[str]:
+    (shortest, longest), sides = model.trained_frames, (geometry.width, geometry.height)
+    warnings = []
+    if not shortest <= geometry.frames <= longest:
+        trained = f"{shortest} to {longest}" if shortest < longest else shortest
+        warnings.append(f"The model was trained on {trained} frames, not {geometry.frames}; expect poorer results.")
+    # Rounding each side to 32 can take a default canvas a little past the trained area.
+    if not 0.125 <= math.prod(sides) / (model.width * model.height) <= 1.07 or max(sides) > MAX_ASPECT * min(sides):
+        warnings.append(
+            f"{sides[0]}x{sides[1]} is far from the {model.width}x{model.height} that the model was trained on; "
+            "expect poorer results."
+        )
+    return warnings

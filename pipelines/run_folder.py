@@ -1,0 +1,95 @@
+"""A run's folder: choosing it, and making sure that writing there destroys nothing."""
+
+import fcntl
+import os
+import shlex
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from components.errors import H3Error, RequestError, ResourceError
+from components.files import PARTIAL_SUFFIX, format_bytes, free_bytes, read_json, remove
+from components.h3.geometry import Geometry
+from pipelines.configuration.saved import saved_fingerprint
+
+RESULT, VIDEO, LATENTS = "result.json", "video.mp4", "latents.safetensors"
+_MP4_BYTES_PER_PIXEL = 0.25  # several times what CRF 18 takes
+
+
+def chosen_folder(output_dir: str | None) -> Path:
+    fresh = f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
+    return Path(output_dir or fresh).expanduser().absolute()
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    with suppress(H3Error):
+        return read_json(folder / RESULT)
+    return {}
+
+
+def is_finished(folder: Path) -> bool:
+    return read_result(folder).get("status") == "ok" and (folder / VIDEO).exists()
+
+
+def holds_work(folder: Path) -> bool:
+    """Whether it has a clip or latents, or files under our names that are not ours."""
+    if any((folder / name).exists() for name in (VIDEO, LATENTS)):
+        return True
+    pictures = any((folder / name).exists() for name in ("first_frame.png", "last_frame.png"))
+    foreign_result = (folder / RESULT).exists() and "schema" not in read_result(folder)
+    return (pictures or foreign_result) and saved_fingerprint(folder) is None
+
+
+def refuse_overwriting(folder: Path, fingerprint: str | None) -> None:
+    """An unfinished run may be tried again with the same settings. `fingerprint` is None when finishing it."""
+    if is_finished(folder):
+        raise RequestError(f"{folder} holds a finished run, which is never overwritten. Choose another output_dir.")
+    if fingerprint and holds_work(folder) and saved_fingerprint(folder) != fingerprint:
+        raise RequestError(
+            f"{folder} holds files of another run, which would be overwritten. Choose another output_dir."
+        )
+
+
+def require_space(folder: Path, geometry: Geometry) -> None:
+    pixels = geometry.width * geometry.height
+    needed = 4 * 96 * geometry.video_rows + _MP4_BYTES_PER_PIXEL * pixels * geometry.frames + 6 * pixels + 2**20
+    if needed > (free := free_bytes(folder)):
+        raise ResourceError(
+            f"The run needs up to {format_bytes(needed)} in {folder}, which has {format_bytes(free)} free. "
+            "Free some space or choose another output_dir."
+        )
+
+
+@contextmanager
+def claim(folder: Path, wait: bool = False) -> Iterator[None]:
+    """Create the folder, and keep other runs out of it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise ResourceError(f"Cannot use {folder}: {error.strerror}. Choose another output_dir.") from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError as error:
+            raise RequestError(f"Another run is writing to {folder}. Choose another output_dir.") from error
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        for left_by_a_killed_run in folder.glob(f".*{PARTIAL_SUFFIX}"):
+            remove(left_by_a_killed_run)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def program() -> str:
+    """How the user starts this program, for commands that we print."""
+    return f"python {shlex.quote(sys.argv[0])}" if Path(sys.argv[0]).name == "run.py" else "h3run"
+
+
+def finishing_command(folder: Path) -> str:
+    return f"{program()} pipeline=decode {shlex.quote(f'output_dir={folder}')}"

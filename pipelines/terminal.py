@@ -1,0 +1,82 @@
+"""What the command line prints: help, progress, a summary and errors."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from components.files import format_bytes
+from components.tracking.progress import BarProgress, JsonProgress, Progress, SilentProgress
+from pipelines.configuration.composer import Composer
+from pipelines.configuration.overrides import GROUPS
+from pipelines.run_folder import program
+
+_HELP = """\
+h3run renders video with synchronized sound from MiniMax-H3 and FastH3.
+
+Usage: {program} [-m] [key=value ...]
+
+Try:
+  {program} prompt="A blue ball bouncing on snow"
+  {program} hardware=h100 adapter=turbo_lora dry_run=true
+  {program} -m adapter=turbo_lora,fasth3_vsa quantization=none,fp8
+
+Groups (group=option):
+{groups}
+
+Request:
+  prompt, prompt_file          literal text, or a file (- reads standard input)
+  first_frame, last_frame      pictures; fit=crop, pad or stretch
+  width, height, aspect_ratio  by default those of the picture, else the model's
+  frames, duration, seed       frames are rounded up to 17n+5, at 24 a second
+
+Settings:
+  model.path, model.transformer     a folder or hub id; a transformer from elsewhere
+  adapter.path, .strength, .mode    with adapter=lora; mode is auto, merge or branch
+  scheduler.steps, .video_shift     steps count forwards
+  vsa.sparsity, vsa.tau             for trained VSA; for Sol
+  hardware.placement, .kernels      auto, resident, staged or streamed; fast or plain
+  output_dir, cache_dir, replay     replay=<a run's folder> runs it again
+  dry_run, progress                 print the plan only; bar or json
+  repeats, reference                timed repeats; distance from the exact run
+
+Flags:
+  -m, --multirun      sweep over comma-separated values
+  --cfg job           print every setting, and stop
+  --config-dir DIR    also read options from DIR
+  --adapter-path, --lora-path, --adapter-strength    aliases of adapter.*
+
+docs/reference.md lists every key and result field."""
+
+
+def print_help(composer: Composer) -> None:
+    groups = "\n".join(f"  {group:<13} {', '.join(composer.options(group))}" for group in GROUPS)
+    print(_HELP.format(program=program(), groups=groups))
+
+
+@contextmanager
+def open_progress(kind: str) -> Iterator[Progress]:
+    progress: Progress = BarProgress() if kind == "bar" else JsonProgress() if kind == "json" else SilentProgress()
+    try:
+        yield progress
+    finally:
+        progress.close()
+
+
+def print_summary(record: dict[str, Any]) -> None:
+    if "report_path" in record:
+        print(f"Summary: {record['summary_path']}\nReport:  {record['report_path']}")
+    elif record["status"] == "ok" and record["video_path"]:
+        seconds, peak = record["seconds"], record["peak_memory_bytes"]
+        size = f"{record['width']}x{record['height']}, {record['frames']} frames, {record['steps']} steps, seed {record['seed']}"
+        times = ", ".join(
+            f"{name} {seconds[name]:.1f} s" for name in ("load", "denoise", "request", "total") if name in seconds
+        )
+        memory = ", ".join(f"{kind} {format_bytes(used)}" for kind, used in peak.items() if used)
+        measured = [f"{anchor} frame PSNR {psnr:.1f} dB" for anchor, psnr in record.get("keyframe_psnr", {}).items()]
+        measured += [f"{record['distances']['psnr_db']:.1f} dB from the exact run"] if "distances" in record else []
+        print("\n  ".join([record["video_path"], size, times, f"peak memory: {memory}", *measured]))
+
+
+def print_failure(error: dict[str, str]) -> None:
+    print(f"{error.get('traceback', '')}error: {error['message']}", file=sys.stderr, flush=True)
