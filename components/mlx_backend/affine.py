@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 from components.backend import Weights
 from components.errors import RequestError
-from components.mlx_backend.arrays import DTYPES, Arrays
-from components.mlx_backend.chunks import CHUNK_ROWS
+from components.mlx_backend.arrays import DTYPES, Arrays, evaluated, joined
+from components.mlx_backend.chunks import CHUNK_ROWS, CPU_DEQUANTIZED_WEIGHTS, even_chunks
 from components.mlx_backend.linear import Linear
 
 GROUP = 64
@@ -64,9 +64,14 @@ class Affine:
         return partial(self._multiply, parts["weight"], parts["scales"], parts["biases"])
 
     def _multiply(self, words: mx.array, scales: mx.array, biases: mx.array, x: mx.array) -> mx.array:
-        if self._dequantizes(len(x)):
-            return x @ mx.dequantize(words, scales, biases, group_size=GROUP, bits=self.bits).T
-        return mx.quantized_matmul(x, words, scales, biases, group_size=GROUP, bits=self.bits)
+        if not self._dequantizes(len(x)):
+            return evaluated(mx.quantized_matmul(x, words, scales, biases, group_size=GROUP, bits=self.bits))
+        rows_at_once = len(words) if mx.default_device() == mx.gpu else CPU_DEQUANTIZED_WEIGHTS // x.shape[1]
+        matrices = (
+            mx.dequantize(words[rows], scales[rows], biases[rows], group_size=GROUP, bits=self.bits)
+            for rows in even_chunks(len(words), rows_at_once)
+        )
+        return joined((x @ matrix.T for matrix in matrices), axis=1)
 
     def _dequantizes(self, rows: int) -> bool:
         return self.dequantize_from_rows is not None and rows >= self.dequantize_from_rows

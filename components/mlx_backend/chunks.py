@@ -9,6 +9,7 @@ from itertools import pairwise
 
 CHUNK_ROWS = 4096
 GATHER_BYTES = 768 << 20  # the keys and values that sparse attention copies for one call
+CPU_DEQUANTIZED_WEIGHTS = 1 << 18  # without Metal's kernel, `mx.dequantize` spends several words on every bit
 
 
 def even_chunks(count: int, limit: int) -> list[slice]:

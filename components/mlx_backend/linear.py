@@ -1,4 +1,7 @@
-"""Linear layers over unquantized weights, and the run-time adapter branch that any layer can carry."""
+"""Linear layers over unquantized weights, and the run-time adapter branch that any layer can carry.
+
+Every format evaluates its products at once, which frees what led up to them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +37,7 @@ class Unquantized:
         return parts["weight"].float()
 
     def linear(self, parts: Arrays) -> Linear:
-        return lambda x: x @ parts["weight"].T
+        return lambda x: evaluated(x @ parts["weight"].T)
 
 
 @dataclass(frozen=True)

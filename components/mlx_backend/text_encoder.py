@@ -17,7 +17,8 @@ from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
 from components.hardware import Holding
 from components.mlx_backend.arrays import evaluated, from_torch, to_torch
 from components.mlx_backend.layers import Layers
-from components.mlx_backend.modules import load, reading_config, released_shapes, require
+from components.mlx_backend.modules import evaluate_each, load, reading_config, released_shapes, require
+from components.tracking.memory import trim_host_memory
 from components.weights.header import Part
 from components.weights.reader import read_tensor
 
@@ -46,6 +47,7 @@ class TextEncoder:
         if len(tokens.grids):
             x[picture_rows], deepstack = self._see(tokens, part)
             mx.clear_cache()
+            trim_host_memory()  # the tower's many small tensors would otherwise stay with the allocator
         # Without the angles, a layer on a Mac would launch a custom Metal kernel, even on the CPU device.
         angles = self.rotary(x, mx.array(tokens.positions[:, None], mx.int32))
         causal: Any = "causal"  # the layer's annotation omits the strings that MLX accepts
@@ -73,6 +75,7 @@ class TextEncoder:
         with reading_config("text encoder"):
             tower: Any = VisionModel(vision_config(part.config))
         load(tower, part, VISION_TOWER, lambda _: self.dtype)
+        evaluate_each(tower, "blocks")
         embeddings, deepstack = evaluated(tower(mx.array(tokens.patches, self.dtype), mx.array(tokens.grids, mx.int32)))
         return embeddings, deepstack
 

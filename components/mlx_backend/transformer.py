@@ -85,8 +85,8 @@ class Block:
             q, k, v = mx.split(self.qkv(h).reshape(len(h), -1, config.head_dim), 3, axis=1)
             cos, sin = sequence.cos[rows], sequence.sin[rows]
             return [
-                passes.norm_rotate(q, self.q_norm, cos, sin, config.qk_norm_eps),
-                passes.norm_rotate(k, self.k_norm, cos, sin, config.qk_norm_eps),
+                evaluated(passes.norm_rotate(q, self.q_norm, cos, sin, config.qk_norm_eps)),
+                evaluated(passes.norm_rotate(k, self.k_norm, cos, sin, config.qk_norm_eps)),
                 mx.contiguous(v),  # a view would keep the whole product alive
                 *([] if self.gate is None else [self.gate(h).reshape(v.shape)]),
             ]

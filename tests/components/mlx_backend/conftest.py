@@ -36,13 +36,13 @@ def error():
 
 
 @pytest.fixture
-def part_of(checkpoint):
+def part_of(base_model):
     """One folder of the small checkpoint, without the tensors whose names start with any of `without`."""
 
     def read(folder, without=()):
-        files = (checkpoint / folder).glob("*.safetensors")
+        files = (base_model / folder).glob("*.safetensors")
         tensors = {name: stored for file in files for name, stored in read_header(file).tensors.items()}
-        config = json.loads((checkpoint / folder / "config.json").read_text())
+        config = json.loads((base_model / folder / "config.json").read_text())
         return Part(config, {name: stored for name, stored in tensors.items() if not name.startswith(without)})
 
     return read
