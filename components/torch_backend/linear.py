@@ -10,6 +10,9 @@ from torch import Tensor
 from components.backend import WeightFormat, Weights
 from components.torch_backend.passes import Passes, Rows
 
+# F.linear gives float32 to MKL, which reaches only half of oneDNN's rate on AMD processors with AVX-512.
+HAS_AVX512_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch._C._has_mkldnn
+
 
 class Linear(Protocol):
     @property
@@ -34,6 +37,9 @@ class DenseLinear:
 
     def __call__(self, x: Rows) -> Tensor:
         assert isinstance(x, Tensor)
+        if HAS_AVX512_ONEDNN and x.is_cpu and x.dtype == torch.float32:
+            y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, None, "none", [], "")
+            return y
         return F.linear(x, self.weight)
 
 

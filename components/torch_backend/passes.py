@@ -11,6 +11,9 @@ from components.h3.layout import Run
 
 FP8_MAX = 448.0
 MIN_AMAX = 1e-12  # keeps an all-zero row finite
+# Rows go a chunk at a time, which keeps the float32 temporaries in a CPU's cache, and small on a GPU.
+CPU_CHUNK_ELEMENTS = 2**18
+GPU_CHUNK_ELEMENTS = 2**26
 
 
 class Fp8Rows(NamedTuple):
@@ -47,28 +50,55 @@ class Passes:
     name = "plain"
 
     def quantize(self, x: Tensor) -> Fp8Rows:
-        return quantize_rows(x)
+        out = empty_rows(x, x.shape[1], fp8=True)
+        for rows in _chunks(x, 0, len(x)):
+            _put(out, rows, x[rows])
+        assert isinstance(out, Fp8Rows)
+        return out
 
     def norm_modulate(self, x: Tensor, scale: Tensor, shift: Tensor, slots: RowSlots, eps: float, fp8: bool) -> Rows:
-        y = F.rms_norm(x.float(), x.shape[-1:], eps=eps)
+        out = empty_rows(x, x.shape[1], fp8)
         for start, stop, slot in slots.runs:
-            torch.addcmul(shift[slot], y[start:stop], scale[slot], out=y[start:stop])
-        return quantize_rows(y) if fp8 else y.to(x.dtype)
+            for rows in _chunks(x, start, stop):
+                normalized = F.rms_norm(x[rows].float(), x.shape[-1:], eps=eps)
+                _put(out, rows, torch.addcmul(shift[slot], normalized, scale[slot]))
+        return out
 
     def norm_rotate_(self, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> None:
         """QK-norm and RoPE, in place on a [rows, heads, head_dim] view of the QKV product. `cos` is [rows, n]."""
-        y = F.rms_norm(x.float(), x.shape[-1:], weight, eps)
         n = cos.shape[1]
-        first, second, cos, sin = y[..., :n], y[..., n : 2 * n], cos[:, None], sin[:, None]
-        x[..., :n] = torch.addcmul(first * cos, second, sin, value=-1)
-        x[..., n : 2 * n] = torch.addcmul(second * cos, first, sin)
-        x[..., 2 * n :] = y[..., 2 * n :]
+        for rows in _chunks(x, 0, len(x)):
+            y = F.rms_norm(x[rows].float(), x.shape[-1:], weight, eps)
+            first, second, c, s = y[..., :n], y[..., n : 2 * n], cos[rows, None], sin[rows, None]
+            x[rows, :, :n] = torch.addcmul(first * c, second, s, value=-1)
+            x[rows, :, n : 2 * n] = torch.addcmul(second * c, first, s)
+            x[rows, :, 2 * n :] = y[..., 2 * n :]
 
     def swiglu(self, x: Tensor, fp8: bool) -> Rows:
         value, gate = x.chunk(2, dim=1)
-        y = F.silu(gate).mul_(value)
-        return quantize_rows(y) if fp8 else y
+        out = empty_rows(x, value.shape[1], fp8)
+        for rows in _chunks(value, 0, len(x)):
+            _put(out, rows, F.silu(gate[rows]).mul_(value[rows]))
+        return out
 
     def gated_add_(self, x: Tensor, update: Tensor, gate: Tensor, slots: RowSlots) -> None:
         for start, stop, slot in slots.runs:
             x[start:stop].addcmul_(update[start:stop], gate[slot].to(x.dtype))
+
+
+def empty_rows(x: Tensor, width: int, fp8: bool) -> Rows:
+    if not fp8:
+        return x.new_empty(len(x), width)
+    return Fp8Rows(x.new_empty(len(x), width, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32))
+
+
+def _put(out: Rows, rows: slice, values: Tensor) -> None:
+    if isinstance(out, Fp8Rows):
+        out.codes[rows], out.scales[rows] = quantize_rows(values)
+    else:
+        out[rows] = values
+
+
+def _chunks(x: Tensor, start: int, stop: int) -> list[slice]:
+    step = max(1, (CPU_CHUNK_ELEMENTS if x.is_cpu else GPU_CHUNK_ELEMENTS) // x[0].numel())
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]

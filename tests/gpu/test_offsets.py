@@ -29,7 +29,7 @@ def last_program_only(device: torch.device, monkeypatch: pytest.MonkeyPatch) -> 
     def launch_last(executor: Any, *arguments: Any, **options: Any) -> None:
         grid, executor.grid = (*executor.grid, 1, 1)[:3], (1,)
         place = {"grid_dim": grid, "grid_idx": tuple(extent - 1 for extent in grid)}
-        monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: vars(self).update(place))
+        monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: self.__dict__.update(place))
         launch(executor, *arguments, **options)
 
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_last)

@@ -20,8 +20,8 @@ class Attention(Protocol):
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return F.scaled_dot_product_attention(*heads_first)[0].transpose(0, 1).contiguous()
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).contiguous()
 
 
 @dataclass(frozen=True)

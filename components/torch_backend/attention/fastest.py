@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -30,15 +31,21 @@ def fastest_dense(device: torch.device, dtype: torch.dtype, head_dim: int) -> De
     generation, _ = torch.cuda.get_device_capability(device)
     if dtype == torch.float32 or generation < 9:  # stock SDPA already picks the best that there is for these
         return DenseAttention()
-    for package in FLASH_PACKAGES:
-        if generation in package.generations and _is_installed(package.distribution):
-            return flash_attention(package)
+    if flash := installed_flash_attention(FLASH_PACKAGES, generation):
+        return flash
     probe = torch.empty(1, 1, 128, head_dim, dtype=dtype, device=device)
     call = torch.backends.cuda.SDPAParams(probe, probe, probe, None, 0.0, False, False)
     return DenseAttention("cudnn", _cudnn) if torch.backends.cuda.can_use_cudnn_attention(call) else DenseAttention()
 
 
-def flash_attention(package: FlashPackage) -> DenseAttention:
+def installed_flash_attention(packages: Iterable[FlashPackage], generation: int) -> DenseAttention | None:
+    for package in packages:
+        if generation in package.generations and list(importlib.metadata.distributions(name=package.distribution)):
+            return _load(package)
+    return None
+
+
+def _load(package: FlashPackage) -> DenseAttention:
     try:
         function = importlib.import_module(package.module).flash_attn_func
     except Exception as error:  # a mismatched build raises almost anything
@@ -58,7 +65,3 @@ def flash_attention(package: FlashPackage) -> DenseAttention:
 def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return sdpa(q, k, v)
-
-
-def _is_installed(distribution: str) -> bool:
-    return any(importlib.metadata.distributions(name=distribution))

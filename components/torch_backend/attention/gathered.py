@@ -12,7 +12,7 @@ from components.h3.tiles import TILE_ROWS, Tiles
 from components.torch_backend.attention.tiled import Route, add_gated_, tile_of_row
 
 # Keys gathered at once: a CPU wants them to stay in its cache, and a GPU wants few launches.
-CPU_CHUNK_ELEMENTS = 2**19
+CPU_CHUNK_ELEMENTS = 2**21
 GPU_CHUNK_ELEMENTS = 2**27
 KEY_ALIGNMENT = 16  # CUDA's fused attention copies a bias whose rows are not aligned
 
@@ -45,7 +45,7 @@ class GatheredReader:
         for size, members in self.tiles_by_size.items():
             tiles = torch.from_numpy(members).to(self.device)
             rows = x.index_select(0, self._rows_of(tiles, size).flatten())
-            means[tiles] = rows.unflatten(0, (-1, size)).mean(1, dtype=torch.float32)
+            means[tiles] = rows.view(len(tiles), size, *x.shape[1:]).mean(1, dtype=torch.float32)
         return means.transpose(0, 1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, route: Route) -> Tensor:

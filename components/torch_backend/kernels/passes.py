@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
 import triton
 from torch import Tensor
 
 from components.torch_backend.kernels import row_kernels
-from components.torch_backend.passes import Fp8Rows, Passes, Rows, RowSlots
+from components.torch_backend.passes import Fp8Rows, Passes, Rows, RowSlots, empty_rows
 
 COLUMNS_PER_WARP = 1024  # 32 for each thread keeps a whole row in registers
 HEADS_PER_PROGRAM = 32
@@ -48,10 +47,10 @@ class FusedPasses(Passes):
 
 
 def _map_rows(kernel: Any, x: Tensor, *arguments: Tensor | float, width: int, fp8: bool) -> Rows:
-    out = x.new_empty(len(x), width, dtype=torch.float8_e4m3fn if fp8 else x.dtype)
-    scales = x.new_empty(len(x), 1, dtype=torch.float32) if fp8 else None
-    _launch(kernel, x.contiguous(), *arguments, out, scales, width=width)
-    return out if scales is None else Fp8Rows(out, scales)
+    out = empty_rows(x, width, fp8)
+    values, scales = out if isinstance(out, Fp8Rows) else (out, None)
+    _launch(kernel, x.contiguous(), *arguments, values, scales, width=width)
+    return out
 
 
 def _launch(kernel: Any, x: Tensor, *arguments: Tensor | float | None, width: int) -> None:

@@ -1,0 +1,1 @@
+"""How fast the PyTorch back end is, beside plain PyTorch and diffusers in the same run."""

@@ -1,0 +1,158 @@
+"""The first-use check stops a wrong kernel, and lets through one that only rounds."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+from torch import Tensor
+
+from components.errors import ResourceError
+from components.h3.attention import AttentionPolicy, Dense, Sol, Trained
+from components.h3.config import TransformerConfig
+from components.h3.geometry import Geometry
+from components.h3.layout import Layout
+from components.h3.tiles import box_order
+from components.torch_backend import operations as operations_module
+from components.torch_backend.attention.dense import DenseAttention, sdpa
+from components.torch_backend.attention.gathered import GatheredReader
+from components.torch_backend.attention.tiled import Route
+from components.torch_backend.operations import Operations
+from components.torch_backend.passes import Fp8Rows, Passes, Rows, RowSlots
+
+CPU = torch.device("cpu")
+CONFIG = TransformerConfig(hidden=192, heads=3, head_dim=64, ffn=320, rope_freqs=8, gated=True)
+GEOMETRY = Geometry(320, 192, 22)
+LAYOUT = Layout(GEOMETRY, np.zeros(37, dtype=bool), ("first",), box_order(GEOMETRY))
+
+
+class RoundsOnce(Passes):
+    """Like the kernels, and unlike the plain passes in BF16, it keeps float32 until its result."""
+
+    def swiglu(self, x: Tensor, fp8: bool) -> Rows:
+        y = super().swiglu(x.float(), fp8)
+        return y.to(x.dtype) if isinstance(y, Tensor) else y
+
+    def gated_add_(self, x: Tensor, update: Tensor, gate: Tensor, slots: RowSlots) -> None:
+        x.copy_(x + update * gate[slots.of_row])
+
+
+class MissesTheLastRow(RoundsOnce):
+    def norm_rotate_(self, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> None:
+        super().norm_rotate_(x[:-1], weight, cos, sin, eps)
+
+
+class OverflowsLikeFloat16(RoundsOnce):
+    def swiglu(self, x: Tensor, fp8: bool) -> Rows:
+        return super().swiglu(x.half().to(x.dtype), fp8)
+
+
+class ScalesAreOff(RoundsOnce):
+    def quantize(self, x: Tensor) -> Fp8Rows:
+        codes, scales = super().quantize(x)
+        return Fp8Rows(codes, 1.03 * scales)
+
+
+class IgnoresSlots(RoundsOnce):
+    def norm_modulate(self, x: Tensor, scale: Tensor, shift: Tensor, slots: RowSlots, eps: float, fp8: bool) -> Rows:
+        return super().norm_modulate(x, scale, shift[:1].expand_as(shift), slots, eps, fp8)
+
+
+class IgnoresTheGate(RoundsOnce):
+    def gated_add_(self, x: Tensor, update: Tensor, gate: Tensor, slots: RowSlots) -> None:
+        x += update
+
+
+class DoesNotCompile(RoundsOnce):
+    def quantize(self, x: Tensor) -> Fp8Rows:
+        raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
+
+
+class Float32Reader(GatheredReader):
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, route: Route) -> Tensor:
+        return super().attend(q.float(), k.float(), v.float(), route).to(q.dtype)
+
+
+class DropsATile(Float32Reader):
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, route: Route) -> Tensor:
+        reads = route.reads.clone()
+        reads[..., 2] = False
+        return super().attend(q, k, v, replace(route, reads=reads))
+
+
+class DropsThePooledTerm(Float32Reader):
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, route: Route) -> Tensor:
+        return super().attend(q, k, v, replace(route, pooled=None))
+
+
+class CountsPadding(Float32Reader):
+    def means(self, x: Tensor) -> Tensor:
+        return super().means(x) * self.sizes[:, None] / 64
+
+
+DROPS_A_KEY = DenseAttention("wrong", lambda q, k, v: sdpa(q, k[:-1], v[:-1]))
+
+
+@pytest.fixture(autouse=True)
+def nothing_checked_yet(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(operations_module, "_checked", set())
+
+
+def check(policy: AttentionPolicy, dtype: torch.dtype = torch.bfloat16, **kernels: Any) -> None:
+    operations = Operations(CONFIG, CPU, dtype, fast=False)
+    vars(operations).update({"uses_kernels": True, "passes": RoundsOnce(), "reader": Float32Reader} | kernels)
+    operations.check(policy, LAYOUT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("policy", [Dense(), Trained(sparsity=0.8), Sol(dense_steps=1), Sol(dense_prefix=False)])
+def test_rounding_is_no_mismatch(policy: AttentionPolicy, dtype: torch.dtype) -> None:
+    check(policy, dtype)
+
+
+@pytest.mark.parametrize(
+    ("policy", "kernels", "named"),
+    [
+        (Dense(), {"passes": MissesTheLastRow()}, "QK-norm"),
+        (Dense(), {"passes": OverflowsLikeFloat16()}, "SwiGLU"),
+        (Dense(), {"passes": ScalesAreOff()}, "quantization"),
+        (Dense(), {"passes": IgnoresSlots()}, "modulation"),
+        (Dense(), {"passes": IgnoresTheGate()}, "residual"),
+        (Dense(), {"passes": DoesNotCompile()}, "C compiler"),
+        (Dense(), {"dense": DROPS_A_KEY}, "wrong"),
+        (Sol(), {"dense": DROPS_A_KEY}, "wrong"),
+        (Sol(), {"reader": DropsThePooledTerm}, "sparse attention"),
+        (Trained(sparsity=0.8), {"reader": DropsATile}, "sparse attention"),
+        (Trained(sparsity=0.8), {"reader": CountsPadding}, "tile means"),
+    ],
+)
+def test_a_wrong_kernel_stops_every_run(policy: AttentionPolicy, kernels: dict[str, Any], named: str) -> None:
+    for _ in range(2):
+        with pytest.raises(ResourceError, match=rf"^[^\n]*{named}[^\n]*hardware\.kernels=plain\.$"):
+            check(policy, **kernels)
+
+
+def test_heads_that_the_kernels_cannot_take_are_refused() -> None:
+    with pytest.raises(ResourceError, match=r"not 96.*hardware\.kernels=plain"):
+        Operations(replace(CONFIG, head_dim=96), CPU, torch.float32, fast=False).use_triton()
+
+
+def test_a_cpu_needs_no_triton_and_cuda_says_that_it_does(tmp_path: Path) -> None:
+    script = f"""
+import sys, torch
+sys.path.insert(0, {str(tmp_path)!r})
+from components.h3.config import TransformerConfig
+from components.torch_backend.operations import Operations
+print(Operations(TransformerConfig(), torch.device("cpu"), torch.float32, fast=True).passes.name)
+Operations(TransformerConfig(), torch.device("cuda"), torch.float32, fast=True)
+"""
+    (tmp_path / "triton.py").write_text("raise OSError('libtriton.so is damaged')")
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[3], capture_output=True, text=True
+    )
+    assert result.stdout == "plain\n"
+    assert all(words in result.stderr.splitlines()[-1] for words in ("ResourceError", "damaged", "kernels=plain"))
