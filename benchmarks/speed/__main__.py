@@ -1,6 +1,7 @@
 """Time the PyTorch back end on generated weights, and print Markdown tables. A CPU gets smaller sizes than a GPU."""
 
 import argparse
+import gc
 import importlib
 import importlib.util
 
@@ -36,6 +37,8 @@ def main() -> None:
             print(f"\nSkipped {section}, which needs {' and '.join(missing)}.")
         else:
             importlib.import_module(f"benchmarks.speed.{section}").run(bench)
+        gc.collect()
+        torch.cuda.empty_cache()  # the requests run in other processes, which need the whole device
 
 
 if __name__ == "__main__":

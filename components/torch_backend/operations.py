@@ -25,18 +25,20 @@ _checked: set[Hashable] = set()
 
 
 class Operations:
-    """Stock PyTorch, unless `fast` is asked for on a CUDA device."""
+    """Stock PyTorch, unless `fast` is asked for on a CUDA device. Without `fuse_passes`, only attention is fast."""
 
-    def __init__(self, config: TransformerConfig, device: torch.device, dtype: torch.dtype, fast: bool) -> None:
+    def __init__(
+        self, config: TransformerConfig, device: torch.device, dtype: torch.dtype, fast: bool, fuse_passes: bool = True
+    ) -> None:
         self.config, self.device, self.dtype = config, device, dtype
         self.passes, self.dense = Passes(), DenseAttention()
         self.reader: Callable[[Tiles, torch.device], TileReader] = GatheredReader
         self.uses_kernels = False
         if fast and device.type == "cuda":
-            self.use_triton()
+            self.use_triton(fuse_passes)
             self.dense = fastest_dense(device, dtype, config.head_dim)
 
-    def use_triton(self) -> None:
+    def use_triton(self, fuse_passes: bool = True) -> None:
         if self.config.head_dim not in KERNEL_HEAD_DIMS:
             raise ResourceError(
                 f"The fast kernels take heads of {KERNEL_HEAD_DIMS} channels, not {self.config.head_dim}. "
@@ -50,7 +52,9 @@ class Operations:
                 f"The fast kernels need Triton, which does not load ({error!r}). "
                 "Install triton, or set hardware.kernels=plain."
             ) from error
-        self.passes, self.reader, self.uses_kernels = FusedPasses(), KernelReader, True
+        self.reader, self.uses_kernels = KernelReader, True
+        if fuse_passes:
+            self.passes = FusedPasses()
 
     def attention(self, policy: AttentionPolicy, layout: Layout) -> DenseAttention | TrainedAttention | SolAttention:
         if isinstance(policy, Trained):
@@ -64,7 +68,8 @@ class Operations:
 
     def check(self, policy: AttentionPolicy, layout: Layout) -> None:
         """Compile each fast kernel and compare it with its PyTorch statement, once for each device and shape."""
-        shape = (self.device, self.dtype, self.config, policy, layout.geometry, layout.text_rows, layout.rows)
+        sizes = self.config, layout.geometry, layout.text_rows, layout.rows
+        shape = self.device, self.dtype, self.passes.name, policy, sizes
         if not self.uses_kernels or shape in _checked:
             return
         try:
@@ -81,7 +86,8 @@ class Operations:
     def _check(self, policy: AttentionPolicy, layout: Layout) -> None:
         check, attention = KernelCheck(self.config, layout, self.device, self.dtype), self.attention(policy, layout)
         lacks_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) < FP8_CAPABILITY
-        check.passes(self.passes, fp8=not lacks_fp8)
+        if type(self.passes) is not Passes:
+            check.passes(self.passes, fp8=not lacks_fp8)
         if isinstance(attention, DenseAttention) or attention.is_ever_dense:
             check.dense(self.dense, layout.rows)
         if not isinstance(attention, DenseAttention):

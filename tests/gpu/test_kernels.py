@@ -126,9 +126,9 @@ def test_the_check_passes_right_kernels_and_runs_once(
 
 
 def test_the_check_names_a_wrong_kernel(device: torch.device, monkeypatch: pytest.MonkeyPatch) -> None:
-    operations = with_triton(device, torch.bfloat16)
+    operations = Operations(CONFIG, device, torch.bfloat16, fast=False)
+    operations.use_triton(fuse_passes=False)
     attend = operations.reader.attend  # type: ignore[attr-defined]
-    operations.passes = Passes()
 
     def without_gate(reader: Any, q: Tensor, k: Tensor, v: Tensor, route: Route) -> Any:
         return attend(reader, q, k, v, replace(route, gated=None))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from components.h3.tiles import TILE_ROWS, Tiles
 from components.torch_backend.attention.tiled import Route, add_gated_, tile_of_row
@@ -15,6 +16,8 @@ from components.torch_backend.attention.tiled import Route, add_gated_, tile_of_
 CPU_CHUNK_ELEMENTS = 2**21
 GPU_CHUNK_ELEMENTS = 2**27
 KEY_ALIGNMENT = 16  # CUDA's fused attention copies a bias whose rows are not aligned
+# Not cuDNN, which builds a plan for each shape, and nearly every chunk has a new one.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Runs(NamedTuple):
@@ -103,4 +106,5 @@ def _attend_gathered(q: Tensor, runs: Runs, tiles: Tensor, width: int) -> Tensor
 
     keys, values = (x.index_select(0, rows).view(len(tiles), 1, width, -1) for x in (runs.keys, runs.values))
     bias = runs.bias.index_select(0, rows).view_as(places).masked_fill_(is_padding, -torch.inf)
-    return F.scaled_dot_product_attention(q[:, None], keys, values, bias[:, None, None])[:, 0]
+    with sdpa_kernel(BACKENDS):
+        return F.scaled_dot_product_attention(q[:, None], keys, values, bias[:, None, None])[:, 0]

@@ -1,0 +1,81 @@
+"""The video decoder from latents to bytes on the host, beside diffusers' on the same weights."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from accelerate import init_empty_weights
+from numpy.typing import NDArray
+from torch import Tensor
+
+from benchmarks.speed.bench import Bench, print_table
+from benchmarks.speed.checkpoint import write_video_vae
+from benchmarks.speed.workload import GPU_CLIP
+from components.h3.decoding import PIXEL_MEAN, PIXEL_STD, TILE_LATENTS, WINDOW_LATENTS, chunk_windows, tile_spans
+from components.h3.geometry import Geometry
+from components.hardware import Holding
+from components.torch_backend.decoders import VideoDecoder
+from components.weights.header import Part, read_header
+from components.weights.reader import read_tensors
+
+CPU_CLIP = Geometry(448, 256, 56)
+Frames = NDArray[np.uint8]
+
+
+def run(bench: Bench) -> None:
+    clip = GPU_CLIP if bench.on_gpu else CPU_CLIP
+    latents = torch.randn(clip.video_shape)
+    with tempfile.TemporaryDirectory() as name:
+        write_video_vae(Path(name), released=bench.on_gpu)
+        folder = Path(name) / "vae"
+        config = json.loads((folder / "config.json").read_text())
+        part = Part(config, read_header(folder / "diffusion_pytorch_model.safetensors").tensors)
+        ours = VideoDecoder(part, bench.device, bench.on_gpu, Holding("resident"))
+        theirs, frames = _diffusers_decoder(part, bench), {}
+        seconds = bench.race(
+            {
+                "diffusers": lambda: frames.update(diffusers=theirs(latents)),
+                "h3run": lambda: frames.update(h3run=list(ours.decode(latents.numpy(), lambda done, total: None))),
+            }
+        )
+    difference = np.abs(np.concatenate(frames["h3run"]).astype(np.int16) - frames["diffusers"]).max()
+    rows = [
+        [name, f"{taken:.3f}", f"{taken / seconds['diffusers']:.2f}", bench.flop_rate(_flops(config, clip), taken)]
+        for name, taken in seconds.items()
+    ]
+    size = f"{clip.width}x{clip.height}x{clip.frames}"
+    title = f"Video decoder of {config['decoder_num_layers']} layers, {size}; pixels differ by at most {difference}"
+    print_table(title, ["Decoder", "Seconds", "Ratio", "Rate (of ceiling)"], rows)
+
+
+def _diffusers_decoder(part: Part, bench: Bench) -> Callable[[Tensor], Frames]:
+    kind: Any = diffusers.AutoencoderKLMiniMaxH3
+    with init_empty_weights():
+        vae = kind.from_config(part.config)
+    vae.load_state_dict(read_tensors(part.tensors), assign=True)
+    vae.to(bench.device)
+    mean, std = (torch.tensor(values, device=bench.device) for values in (PIXEL_MEAN, PIXEL_STD))
+
+    def decode(latents: Tensor) -> Frames:
+        with torch.autocast(bench.device.type, torch.float16, enabled=bench.on_gpu):
+            video: Tensor = vae.decode(latents[None].to(bench.device)).sample[0]
+        return (video.permute(1, 2, 3, 0) * std + mean).clamp_(0, 1).mul_(255).round_().byte().cpu().numpy()
+
+    return decode
+
+
+def _flops(config: dict[str, Any], clip: Geometry) -> float:
+    """Of the decoder's layers, for a clip that is at least one tile each way."""
+    _, frames, height, width = clip.video_shape
+    tiles = len(chunk_windows(frames)) * len(tile_spans(height)) * len(tile_spans(width))
+    rows, hidden = (
+        WINDOW_LATENTS * TILE_LATENTS**2,
+        config["decoder_num_attention_heads"] * config["decoder_attention_head_dim"],
+    )
+    per_row = 2 * (4 + 3 * config["decoder_ffn_mult"]) * hidden**2 + 4 * rows * hidden
+    return float(tiles * config["decoder_num_layers"] * rows * per_row)
