@@ -1,7 +1,7 @@
 """One job, from its settings to its result."""
 
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,7 @@ class Job:
     def _carry_out(self) -> str:
         settings, log = self.settings, self.log
         if settings.task == "tool":
-            settings.graph.run({"settings": settings, "log": log}, lambda name: ExitStack())
+            settings.graph.run({"settings": settings, "log": log}, lambda name: nullcontext())
             return "ok"
         if settings.task == "decode":
             self._continue_earlier_result()
@@ -141,7 +141,7 @@ class Job:
             )
 
     def _place(self, plan: Plan, engine: Engine | None) -> None:
-        memory = plan_memory(plan, engine and engine.backend.device.memory_bytes, self.reuse)
+        memory = plan_memory(plan, engine.backend.device.memory_bytes if engine else None, self.reuse)
         self.log.fields |= plan_fields(plan, memory)
         if engine:
             engine.place(memory.holdings)
@@ -195,7 +195,7 @@ class Job:
 
                 measure_distances(self)
             record = self._save(status, error)
-            if self.started:
+            if self.started or (self.sweep and not settings.run.dry_run):
                 settings.logger.log(self.folder, record, (self.sweep or self.folder).name, log.warn)
                 return self._save(status, error)  # with what the logger had to say
         return log.record(status, error)

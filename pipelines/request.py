@@ -89,7 +89,7 @@ def resolve_request(asked: RequestSettings, model: ModelSettings, canvas_limit: 
     notes = []
 
     default_canvas = min((model.width, model.height), canvas_limit or (model.width, model.height), key=math.prod)
-    wanted_frames = asked.frames if asked.duration is None else math.ceil(round(asked.duration * FPS, 6))
+    wanted_frames = asked.frames if asked.duration is None else math.ceil(round(min(asked.duration, 1e6) * FPS, 6))
     frames = round_up_frames(model.frames if wanted_frames is None else wanted_frames)
     geometry = Geometry(*_canvas(asked, next(iter(pictures.values()), None), default_canvas), frames)
     if wanted_frames not in (None, frames):

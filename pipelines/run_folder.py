@@ -17,6 +17,7 @@ from components.h3.geometry import Geometry
 from pipelines.configuration.saved import saved_fingerprint
 
 RESULT, VIDEO, LATENTS = "result.json", "video.mp4", "latents.safetensors"
+_PARTIAL = f".*.????????{PARTIAL_SUFFIX}"
 _MP4_BYTES_PER_PIXEL = 0.25  # several times what CRF 18 takes
 
 
@@ -79,7 +80,7 @@ def claim(folder: Path, wait: bool = False) -> Iterator[None]:
             raise RequestError(f"Another run is writing to {folder}. Choose another output_dir.") from error
         except OSError:
             pass  # some network file systems cannot lock a folder
-        for left_by_a_killed_run in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        for left_by_a_killed_run in (*folder.glob(_PARTIAL), *folder.glob(f".hydra/{_PARTIAL}")):
             remove(left_by_a_killed_run)
         yield
     finally:

@@ -68,7 +68,7 @@ def print_summary(record: dict[str, Any]) -> None:
         print(f"Summary: {record['summary_path']}\nReport:  {record['report_path']}")
     elif record["status"] == "ok" and record["video_path"]:
         seconds, peak = record["seconds"], record["peak_memory_bytes"]
-        size = f"{record['width']}x{record['height']}, {record['frames']} frames, {record['steps']} steps, seed {record['seed']}"
+        size = "{width}x{height}, {frames} frames, {steps} steps, seed {seed}".format_map(record)
         times = ", ".join(
             f"{name} {seconds[name]:.1f} s" for name in ("load", "denoise", "request", "total") if name in seconds
         )

@@ -29,3 +29,17 @@ def student_model(base_model):
     from tests.support.checkpoints import build_student
 
     return build_student(base_model, base_model.with_name("student"))
+
+
+@pytest.fixture
+def run(tmp_path, base_model):
+    from tests.support.runs import Runner
+
+    return Runner(tmp_path, base_model)
+
+
+@pytest.fixture
+def run_student(tmp_path, student_model):
+    from tests.support.runs import Runner
+
+    return Runner(tmp_path, student_model)

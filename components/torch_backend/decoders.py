@@ -39,7 +39,7 @@ def decode_audio(part: Part, latents: Floats, device: torch.device) -> Floats:
 
 
 class VideoDecoder:
-    """With `half`, the matrices are float16 and the norms and residual stream float32, as the VAE was released to run."""
+    """With `half`, the matrices are float16, while the norms and the residual stream stay float32."""
 
     def __init__(self, part: Part, device: torch.device, half: bool, holding: Holding) -> None:
         def dtype_of(name: str) -> torch.dtype:
@@ -76,7 +76,7 @@ class VideoDecoder:
     def _decode_window(self, latents: Tensor) -> Tensor:
         rows, columns = tile_spans(latents.shape[2]), tile_spans(latents.shape[3])
         tiles = torch.stack([latents[:, :, row, column] for row, column in product(rows, columns)])
-        batches = tiles.split(TILES_PER_BATCH.get(self.device.type, TILES_PER_BATCH["cuda"]))
+        batches = torch.split(tiles, TILES_PER_BATCH.get(self.device.type, TILES_PER_BATCH["cuda"]))
         decoded = [tile for batch in batches for tile in self.decoder(self.post_quant_conv(batch))]
         grid = dict(zip(product(range(len(rows)), range(len(columns))), decoded, strict=True))
 

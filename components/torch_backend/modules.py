@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
+from typing import TypeVar
+
 import torch
 from accelerate import init_empty_weights
 from torch import nn
@@ -13,12 +15,13 @@ from components.torch_backend.layers import Layers
 from components.weights.header import Part, StoredTensor
 from components.weights.reader import read_tensors
 
+Module = TypeVar("Module", bound=nn.Module)
 DtypeOf = Callable[[str], torch.dtype]
 
 
-def without_weights(build: Callable[[], nn.Module]) -> nn.Module:
+def without_weights(build: Callable[[], Module]) -> Module:
     """Parameters are on the meta device. Buffers, such as rotary frequencies, are real."""
-    with init_empty_weights(include_buffers=False):  # type: ignore[no-untyped-call]
+    with init_empty_weights(include_buffers=False):
         return build().eval().requires_grad_(False)
 
 

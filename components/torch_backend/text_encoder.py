@@ -1,6 +1,7 @@
 """Qwen3-VL up to its 50th layer, from `transformers`' modules, with the layers held wherever the plan says."""
 
 from copy import deepcopy
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ TEXT = "model.language_model."
 class TextEncoder:
     def __init__(self, part: Part, device: torch.device, dtype: torch.dtype, holding: Holding) -> None:
         self.device, self.dtype = device, dtype
-        config = Qwen3VLConfig.from_dict(deepcopy(part.config), attn_implementation="sdpa")
+        config: Any = Qwen3VLConfig.from_dict(deepcopy(part.config), attn_implementation="sdpa")
         self.text_config, self.vision_config = config.text_config, config.vision_config
         layer = without_weights(lambda: Qwen3VLTextDecoderLayer(self.text_config, 0))
         prefixes = [f"{TEXT}layers.{index}." for index in range(TEXT_ENCODER_LAYERS)]

@@ -17,7 +17,7 @@ def read_decoded(piece: Piece, stored_rows: Indices, device: str) -> Tensor:
         scales, biases = (
             read_tensor(part, stored_rows).to(device).float() for part in (encoding.scales, encoding.biases)
         )
-        groups = _unpack_bits(codes, encoding.bits).unflatten(1, (-1, AFFINE_GROUP))
+        groups = _unpack_bits(codes, encoding.bits).view(len(codes), -1, AFFINE_GROUP)
         return (groups * scales[..., None] + biases[..., None]).flatten(1)
     if isinstance(encoding, Scaled):
         scale = read_tensor(encoding.scale, stored_rows if len(encoding.scale.shape) == 2 else None)
@@ -39,8 +39,8 @@ def _unpack_bits(words: Tensor, bits: int) -> Tensor:
     """A row is one little-endian stream of codes, and three bytes always hold a whole number of 6-bit ones."""
     width = 3 if bits == 6 else 1
     places = torch.arange(width, device=words.device, dtype=torch.int32) * 8
-    packets = (words.view(torch.uint8).unflatten(1, (-1, width)).int() << places).sum(
+    packets = (words.view(torch.uint8).view(len(words), -1, width).int() << places).sum(
         -1, keepdim=True, dtype=torch.int32
     )
     shifts = torch.arange(0, 8 * width, bits, device=words.device, dtype=torch.int32)
-    return ((packets >> shifts) & (2**bits - 1)).flatten(1).float()
+    return ((packets >> shifts) & ((1 << bits) - 1)).flatten(1).float()

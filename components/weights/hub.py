@@ -59,7 +59,7 @@ class HubRepository:
 @dataclass(frozen=True)
 class HubPath:
     source: HubRepository
-    inside: PurePosixPath = PurePosixPath()
+    inside: PurePosixPath
 
     def __str__(self) -> str:
         return str(self.source.id / self.inside)

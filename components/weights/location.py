@@ -2,13 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from components.errors import ResourceError
 from components.weights.header import Header, read_header
 
-_HUB_ADDRESS = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<inside>.*))?", re.ASCII)
+_HUB_ADDRESS = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/+(?P<inside>.*))?", re.ASCII)
 
 
 class Location(Protocol):
@@ -103,7 +103,9 @@ def locate(address: str, setting: str) -> Location:
         )
     from components.weights.hub import HubPath, HubRepository  # slow to import, and most paths are local
 
-    return HubPath(HubRepository.named(match["repository"], match["revision"] or "main")) / (match["inside"] or "")
+    return HubPath(
+        HubRepository.named(match["repository"], match["revision"] or "main"), PurePosixPath(match["inside"] or "")
+    )
 
 
 def required(file: Location) -> Path:

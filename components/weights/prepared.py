@@ -11,7 +11,7 @@ import torch
 
 from components.backend import Tick, Weights
 from components.errors import H3Error
-from components.files import atomic
+from components.files import PARTIAL_SUFFIX, atomic, remove
 from components.weights.adaln import AdaLn, TimestepRows
 from components.weights.adapters.adapter import Adapter
 from components.weights.cache import Cache, CacheUnwritable, Entry, cache_key
@@ -59,9 +59,12 @@ class CachedRows:
 
     def add(self, rows: TimestepRows, description: str) -> None:
         self.entry.publish(0, lambda folder: {"description": description})
-        for timestep, tensors in rows.items():
-            with atomic(self._file(timestep), CacheUnwritable) as partial:
-                save_tensors(partial, tensors)
+        with self.entry.locked():
+            for left_by_a_killed_run in self.entry.folder.glob(f".*{PARTIAL_SUFFIX}"):
+                remove(left_by_a_killed_run)
+            for timestep, tensors in rows.items():
+                with atomic(self._file(timestep), CacheUnwritable) as partial:
+                    save_tensors(partial, tensors)
 
     def _file(self, timestep: float) -> Path:
         return self.entry.folder / f"{struct.pack('>f', timestep).hex()}.safetensors"

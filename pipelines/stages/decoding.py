@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from components.errors import NumericError
 from components.h3.layout import Floats
+from components.media.mp4 import write_mp4
 from components.media.sound import fit_sound
 from components.tracking.distances import psnr
 from components.weights.digests import digests
@@ -30,8 +31,6 @@ def decode_audio(plan: Plan, engine: Engine, latents: Latents) -> tuple[Floats, 
 def decode_video(
     plan: Plan, engine: Engine, log: Log, latents: Latents, sound: tuple[Floats, int], keyframes: tuple[Keyframe, ...]
 ) -> None:
-    from components.media.mp4 import write_mp4
-
     source, geometry = plan.parts["video_decoder"], plan.request.geometry
     part = source.open()
     identity = (digests(source.files, plan.settings.run.cache), part.config)

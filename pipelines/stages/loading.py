@@ -127,5 +127,5 @@ def _report_adapters(plan: Plan, log: Log, reports: list[dict[str, Any]]) -> Non
         log.note(f"{adapter.file.name}: {'; '.join(details)}.")
         if kept is not None and kept < MIN_KEPT:
             log.warn(
-                f"Rounding keeps only {kept:.0%} of what is merged from {adapter.file.name}. Try adapter.mode=auto or FP8."
+                f"Rounding keeps only {kept:.0%} of {adapter.file.name}. Try adapter.mode=auto, or a quantization."
             )

@@ -39,5 +39,6 @@ class AdapterStack:
     def __post_init__(self) -> None:
         if self.layers is None:
             raise RequestError(
-                "adapter=stack needs its list: 'adapter.layers=[{path: a.safetensors}, {path: b.safetensors, strength: 0.5}]'."
+                "adapter=stack needs its list: "
+                "'adapter.layers=[{path: a.safetensors}, {path: b.safetensors, strength: 0.5}]'."
             )

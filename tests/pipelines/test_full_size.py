@@ -1,0 +1,143 @@
+"""The released model at 1344x768x124, as sparse files and meta tensors."""
+
+import json
+import shutil
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio, MiniMaxH3Transformer3DModel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
+
+from components.h3.config import TransformerConfig
+from components.torch_backend.backend import TorchBackend
+from components.weights import digests, merging, reader
+from components.weights.cache import Cache
+from components.weights.catalog import released_model, released_parts
+from components.weights.location import locate
+from components.weights.model import Model
+from pipelines import engine
+from pipelines.configuration.composer import Composer
+from pipelines.configuration.overrides import to_override
+from pipelines.stages import decoding
+from tests.support.released import PARTS, released_file, shard_of, write_sparse, write_sparse_shards
+from tests.support.runs import Runner, latents_of, picture
+
+FLOAT32_MODULES = ("proj_", "audio_proj_", "time_embedder")
+
+
+@pytest.fixture(scope="module")
+def release(base_model, tmp_path_factory):
+    """The libraries' own modules, built from the released configs, name the tensors. The released indexes shard them."""
+    folder = tmp_path_factory.mktemp("release")
+    for small in ("tokenizer", "processor", "scheduler", "audio_scheduler"):
+        shutil.copytree(base_model / small, folder / small)
+    builders = {
+        "transformer": MiniMaxH3Transformer3DModel.from_config,
+        "text_encoder": lambda config: Qwen3VLForConditionalGeneration(Qwen3VLConfig.from_dict(config)),
+        "vae": AutoencoderKLMiniMaxH3.from_config,
+        "audio_vae": AutoencoderKLMiniMaxH3Audio.from_config,
+    }
+    for part, build in builders.items():
+        with torch.device("meta"):
+            state = build(deepcopy(PARTS[part]["config"])).state_dict()
+        tensors = {
+            k: ("F32" if "vae" in part or k.startswith(FLOAT32_MODULES) else "BF16", v.shape) for k, v in state.items()
+        }
+        if part == "audio_vae":
+            write_sparse(folder / part / "diffusion_pytorch_model.safetensors", tensors)
+        else:
+            assert tensors.keys() == shard_of(part).keys()
+            write_sparse_shards(
+                folder / part, "model" if part == "text_encoder" else "diffusion_pytorch_model", tensors, shard_of(part)
+            )
+        (folder / part / "config.json").write_text(json.dumps(PARTS[part]["config"]))
+    return folder
+
+
+def test_the_catalog_is_the_release(release, tmp_path):
+    model = Model(Composer().settings([to_override("model.path", release)]).model, Cache(tmp_path), offline=False)
+
+    def sizes(files):
+        return pytest.approx({file.name: size for file, size in files.items()}, rel=1e-3)  # less their headers
+
+    assert model.transformer().config == TransformerConfig()
+    catalogued = released_model(locate("hf://MiniMaxAI/MiniMax-H3", "model.path"))["transformer"]
+    assert catalogued == sizes(model.transformer().files)
+    assert sum(catalogued.values()) == PARTS["transformer"]["total_bytes"]
+    for name, facts in released_parts().items():
+        assert facts == {"weights": model.part(name).weights, "files": sizes(model.part(name).files)}
+    assert [file.name for file in model.part("vision").files] == ["model-00014-of-00014.safetensors"]
+
+
+class OneDevice(TorchDispatchMode):
+    """Rejects an operation on tensors of two devices, as CUDA would, and reads zeros back from the meta device."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        assert len({tensor.device for tensor in tensors if tensor.ndim}) <= 1, f"{function} mixes devices"
+        if tensors and tensors[0].is_meta:
+            if function is torch.ops.aten._local_scalar_dense.default:
+                return True if tensors[0].dtype == torch.bool else 1.0
+            if function is torch.ops.aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+                dtype = kwargs.get("dtype") or tensors[0].dtype  # untouched pages of zeros take no memory
+                return (
+                    torch.from_numpy(np.zeros(tensors[0].numel() * dtype.itemsize, np.uint8))
+                    .view(dtype)
+                    .view(tensors[0].shape)
+                )
+        return function(*args, **kwargs)
+
+
+class MetaBackend(TorchBackend):
+    def __init__(self, hardware):
+        super().__init__(hardware)
+        self.target, self.merge_device = torch.device("meta"), "meta"
+
+
+def test_the_guard_catches_a_tensor_left_behind():
+    with OneDevice(), pytest.raises(AssertionError, match="mixes devices"):
+        torch.nn.functional.linear(torch.empty(2, 2, device="meta"), torch.empty(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("adapter", "attention"),
+    [
+        ("lightx2v_minimax_h3_fl2v_turbo_4step_v1.0_768p_bf16", "dense"),
+        ("fasth3_vsa-datafree_adapter_model", "trained"),
+    ],
+)
+def test_every_stage_runs_at_full_size_on_one_device(release, tmp_path, monkeypatch, adapter, attention):
+    chunks = []
+    monkeypatch.setattr(engine, "_engines", [])
+    monkeypatch.setattr(engine, "_open_backend", MetaBackend)
+    # Only the bytes are left out: reading, hashing and encoding 130 GB of zeros would show nothing.
+    monkeypatch.setattr(
+        reader, "fill", lambda tensor, *_: tensor.numel() < 2**22 and tensor.view(-1).view(torch.uint8).zero_()
+    )
+    monkeypatch.setattr(digests, "sha256", str)
+    monkeypatch.setattr(merging, "check_finite", lambda adapter: None)
+    monkeypatch.setattr(merging, "ACCELERATOR_CHUNK_ELEMENTS", 2**28)
+    monkeypatch.setattr(decoding, "write_mp4", lambda path, frames, *_: chunks.extend(chunk.shape for chunk in frames))
+    request = {"width": 1344, "height": 768, "frames": 124, "first_frame": picture(tmp_path / "first.png")}
+    settings = {
+        "adapter": "lora",
+        "adapter.path": released_file(adapter, tmp_path),
+        "quantization": "fp8",
+        "weight_cache": False,
+    }
+    one_step = {"scheduler": "uniform", "scheduler.steps": 1}
+    hardware = {"hardware.dtype": "bfloat16", "hardware.host_memory_gib": 1000}
+    with OneDevice():
+        result = Runner(tmp_path, release)(**request, **settings, **one_step, **hardware)
+    assert result.record["resolved"]["attention"] == attention
+    assert result.record["rows"] > 37_296 + 414 + 2 * 1008
+    assert {name: tuple(x.shape) for name, x in latents_of(result).items()} == {
+        "video": (24, 37, 48, 84),
+        "audio": (2, 32, 207),
+    }
+    assert chunks == [(17, 768, 1344, 3)] * 6 + [(22, 768, 1344, 3)]

@@ -1,0 +1,146 @@
+import csv
+import json
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from components.errors import RequestError
+from components.torch_backend import text_encoder
+from components.weights.conversion import Converter
+from pipelines.configuration.arguments import parse_arguments
+from pipelines.configuration.composer import Composer
+from pipelines.stages import denoising
+from pipelines.sweep import run_sweep
+from tests.support.checkpoints import transformer_tensors
+from tests.support.dialects import plain_lora, random_pairs
+from tests.support.runs import SMALL, command, identical, latents_of, result_of
+
+
+@pytest.fixture
+def argv(base_model, tmp_path):
+    settings = {**SMALL, "model.path": base_model, "model.steps": 2, "output_dir": tmp_path / "sweep"}
+    return lambda *own: [
+        "-m",
+        *(f"{k}={v}" for k, v in settings.items() if not any(o.startswith(f"{k}=") for o in own)),
+        *own,
+    ]
+
+
+@pytest.fixture
+def sweep(argv, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    return lambda *own: run_sweep(Composer(), parse_arguments(argv(*own)).overrides)
+
+
+def summary(folder):
+    with (folder / "summary.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments[1:]) or real(*arguments))
+    return calls
+
+
+def test_seeds_share_the_weights_and_the_prompt_and_equal_single_runs(sweep, run, tmp_path, monkeypatch):
+    alone = run.latents(seed=3, cache_dir=tmp_path / "other")
+    encodings = count_calls(monkeypatch, text_encoder.TextEncoder, "encode")
+    units = count_calls(monkeypatch, Converter, "unit")
+    assert sweep("seed=1,2,3")["status"] == "ok"
+    assert len(encodings) == 1
+    assert sorted(units) == [("blocks.0",), ("blocks.1",), ("refiner.0",), ("shared",)]
+    assert identical(latents_of(tmp_path / "sweep/2"), alone)
+
+
+def test_failed_jobs_cost_one_row_each_and_a_second_sweep_resumes(sweep, tmp_path, monkeypatch, capfd):
+    held, folder = [], tmp_path / "sweep"
+
+    def noise(seed, real=denoising.Noise):
+        assert not any(reference() is not None for reference in held)
+        if seed in (1, 2):
+            large = np.ones(2**20)
+            held.append(weakref.ref(large))
+            raise RuntimeError(f"job with seed {seed} broke")
+        return real(seed)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(denoising, "Noise", noise)
+        assert sweep("seed=0,1,2,3")["error"]["message"].startswith("2 of 4")
+    printed = capfd.readouterr().err
+    assert printed.index("seed 1 broke") < printed.index("Job 2 (")
+    assert [row["status"] for row in summary(folder)] == ["ok", "failed", "failed", "ok"]
+    assert "seed 2 broke" in summary(folder)[2]["error"]
+
+    finished = (folder / "0/result.json").read_bytes()
+    assert sweep("seed=0,1,2,3")["status"] == "ok"
+    assert (folder / "0/result.json").read_bytes() == finished
+    with pytest.raises(RequestError, match="other settings"):
+        sweep("seed=5,6")
+
+
+def test_a_mistake_in_any_job_stops_the_sweep_before_the_first(sweep, tmp_path):
+    with pytest.raises(RequestError, match="Did you mean fp8"):
+        sweep("quantization=none,fp9")
+    assert not (tmp_path / "sweep").exists()
+
+
+def test_each_job_reports_its_own_peak(sweep):
+    large, small = sweep("height=768,32", "width=768", "scheduler.steps=1")["jobs"]
+    assert small["peak_memory_bytes"]["host"] < large["peak_memory_bytes"]["host"] - 100 * 2**20
+
+
+def test_distances_are_from_one_exact_run_of_the_same_adapter(sweep, base_model, tmp_path):
+    file = plain_lora(tmp_path / "a.safetensors", random_pairs(transformer_tensors(base_model)))
+    jobs = sweep(
+        "adapter=lora", f"adapter.path={file}", "adapter.strength=1,2", "quantization=none,fp8", "reference=true"
+    )["jobs"]
+    distances = [job["distances"] for job in jobs]
+    assert [d["video_latent"] == 0 for d in distances] == [True, False, True, False]
+    assert (
+        distances[0]["reference"] == distances[1]["reference"] != distances[2]["reference"] == distances[3]["reference"]
+    )
+    assert len(list((tmp_path / "sweep/references").iterdir())) == 2
+    assert len(summary(tmp_path / "sweep")) == 4
+
+
+def test_repeats_time_whole_requests_after_a_warm_up(run, monkeypatch):
+    encodings = count_calls(monkeypatch, text_encoder.TextEncoder, "encode")
+    record = run(repeats=3).record
+    request = record["repeats"]["seconds"]["request"]
+    assert (record["repeats"]["count"], len(encodings)) == (3, 4)
+    assert request["min"] < request["median"] == record["seconds"]["request"] < request["max"]
+    assert record["forwards_per_second"] == 2 / record["repeats"]["seconds"]["denoise"]["median"]
+
+
+def test_wandb_gets_one_offline_run_a_job(sweep, tmp_path):
+    jobs = sweep("quantization=none,int8", "logger=wandb")["jobs"]
+    assert [job["status"] for job in jobs] == ["ok", "skipped"]
+    assert [len(list(Path(job["output_dir"]).rglob("*.wandb"))) for job in jobs] == [1, 1]
+
+
+def test_submitit_workers_share_a_cache_and_give_the_same_summary(argv, sweep, run, tmp_path):
+    jobs = ["quantization=fp8,int8", "seed=1,2", "prompt==1+1 <script>, ${seed}"]
+    launcher = ["hydra/launcher=submitit_local", "hydra.launcher.timeout_min=10", "progress=json"]
+    done = command(*argv(*jobs, *launcher), cwd=tmp_path)
+    assert done.returncode == 1, done.stderr
+    assert "Job 2 will be skipped" in done.stderr
+    assert [job["status"] for job in json.loads(done.stdout)["jobs"]] == ["ok", "ok", "skipped", "skipped"]
+    assert len(list((tmp_path / "cache/weights").glob("[!.]*"))) == 1
+    assert result_of(tmp_path / "sweep/1")["prompt"] == "=1+1 <script>, ${seed}"
+
+    sweep(*jobs, f"output_dir={tmp_path / 'here'}")
+    steady = ("job", "label", "status", "error", "prompt", "seed", "steps")
+    there, here = ([[row[key] for key in steady] for row in summary(tmp_path / name)] for name in ("sweep", "here"))
+    assert there == here
+    assert here[0][4].startswith("'=1+1")
+    assert identical(latents_of(tmp_path / "sweep/1"), latents_of(tmp_path / "here/1"))
+
+    report = (tmp_path / "here/report.html").read_text()
+    assert "1 <script>" not in report
+    (tmp_path / "here/report.html").unlink()
+    run(pipeline="report", output_dir=tmp_path / "here")
+    assert (tmp_path / "here/report.html").read_text() == report
