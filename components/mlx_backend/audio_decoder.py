@@ -13,7 +13,7 @@ from mlx_vlm.models.minimax_h3.config import MiniMaxH3AudioVAEConfig
 from components.h3.config import Shape
 from components.h3.layout import Floats
 from components.mlx_backend.arrays import evaluated
-from components.mlx_backend.modules import evaluate_each, parameter_shapes, read_array, reading_config, require
+from components.mlx_backend.modules import eager, parameter_shapes, read_array, reading_config, require
 from components.weights.header import Part
 
 
@@ -47,5 +47,5 @@ def decode_audio(part: Part, latents: Floats) -> Floats:
     weights = MiniMaxH3AudioVAE.sanitize({name: read_array(part.tensors[name], mx.float32) for name in shapes})
     model.load_weights([(name, evaluated(weight)) for name, weight in weights.items()])
     for block in model.decoder.resblocks:
-        evaluate_each(block, "activations")  # each unfolds its input twelvefold to resample it
+        block["activations"] = list(map(eager, block.activations))  # each unfolds its input twelvefold
     return np.stack([np.array(model(mx.array(channel))) for channel in latents])

@@ -44,14 +44,14 @@ def video_decoder_bytes(decoder_weights: int, geometry: Geometry, item_bytes: in
     _, _, height, width = geometry.video_shape
     tiles = len(tile_spans(height)) * len(tile_spans(width))
     decoded_tile = 3 * 4 * WINDOW_LATENTS * _tile_pixels(geometry) * FLOAT32_BYTES
-    in_a_layer, making_pixels = 2 * tiles + 10 * item_bytes, 4 * tiles
+    in_a_layer, making_pixels = 2 * tiles + 9 * item_bytes, 4 * tiles
     return decoder_weights * item_bytes + max(in_a_layer, making_pixels) * decoded_tile
 
 
 def picture_encoder_bytes(encoder_weights: int, geometry: Geometry) -> int:
     """A lone frame needs only a third of each kernel. The encoder's width goes as the root of its size."""
     reading = int(1.3 * encoder_weights)
-    computing = (encoder_weights + math.isqrt(encoder_weights) * _tile_pixels(geometry)) // 3
+    computing = encoder_weights // 3 + math.isqrt(encoder_weights) * _tile_pixels(geometry) // 5
     return max(reading, computing) * FLOAT32_BYTES
 
 

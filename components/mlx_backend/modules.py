@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -58,13 +57,9 @@ def read_array(stored: StoredTensor, dtype: mx.Dtype) -> mx.array:
     return evaluated(mx.contiguous(mx.moveaxis(array, 1, 4)) if array.ndim == 5 else array)
 
 
-def evaluate_each(module: Module, children: str) -> None:
-    """Make each of a loaded module's list of `children` evaluate its result, which bounds the work that is pending."""
-
-    def run(child: Callable[..., mx.array], *arguments: Any, **options: Any) -> mx.array:
-        return evaluated(child(*arguments, **options))
-
-    module[children] = [partial(run, child) for child in module[children]]
+def eager(module: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    """Put in a loaded module's place, it evaluates each result at once, which bounds the work that is pending."""
+    return lambda *arguments, **options: evaluated(module(*arguments, **options))
 
 
 def load(module: Loaded, part: Part, prefix: str, dtype_of: Callable[[str], mx.Dtype] = lambda _: mx.float32) -> Loaded:

@@ -8,8 +8,9 @@ from mlx_vlm.models.minimax_h3.visual_vae import MiniMaxH3VideoCausalConv3d, Min
 from components.h3.geometry import PIXELS_PER_LATENT
 from components.h3.layout import Floats
 from components.mlx_backend.arrays import evaluated
-from components.mlx_backend.modules import evaluate_each, load, reading_config
+from components.mlx_backend.modules import eager, load, reading_config
 from components.mlx_backend.tiling import Tiling
+from components.tracking.memory import trim_host_memory
 from components.weights.header import Part
 
 
@@ -34,5 +35,7 @@ def _load_for_single_frames(part: Part) -> MiniMaxH3VideoVAE:
         if isinstance(module, MiniMaxH3VideoCausalConv3d):
             module.weight, module.temporal_padding = evaluated(mx.contiguous(module.weight[:, -1:])), 0
     for block in vae.encoder.down_blocks:
-        evaluate_each(block, "resnets")
+        for resnet in block.resnets:
+            resnet["conv1"], resnet["conv2"] = eager(resnet.conv1), eager(resnet.conv2)
+    trim_host_memory()
     return vae

@@ -17,7 +17,7 @@ from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
 from components.hardware import Holding
 from components.mlx_backend.arrays import evaluated, from_torch, to_torch
 from components.mlx_backend.layers import Layers
-from components.mlx_backend.modules import evaluate_each, load, reading_config, released_shapes, require
+from components.mlx_backend.modules import eager, load, reading_config, released_shapes, require
 from components.tracking.memory import trim_host_memory
 from components.weights.header import Part
 from components.weights.reader import read_tensor
@@ -75,7 +75,7 @@ class TextEncoder:
         with reading_config("text encoder"):
             tower: Any = VisionModel(vision_config(part.config))
         load(tower, part, VISION_TOWER, lambda _: self.dtype)
-        evaluate_each(tower, "blocks")
+        tower.blocks = list(map(eager, tower.blocks))
         embeddings, deepstack = evaluated(tower(mx.array(tokens.patches, self.dtype), mx.array(tokens.grids, mx.int32)))
         return embeddings, deepstack
 
