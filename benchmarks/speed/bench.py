@@ -37,7 +37,7 @@ class Bench:
         """FLOP/s of a large product in the run's dtype. FP8 products can pass it."""
         side = 8192 if self.on_gpu else 2048
         x = self.noise(side, side)
-        return 2 * side * x.numel() / min(self.seconds(partial(DenseLinear(x), x)) for _ in range(10))
+        return 2.0 * side * side * side / min(self.seconds(partial(DenseLinear(x), x)) for _ in range(10))
 
     @cached_property
     def byte_ceiling(self) -> float:

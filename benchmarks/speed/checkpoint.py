@@ -80,7 +80,8 @@ def _write_text_encoder(folder: Path, released: bool) -> None:
 
 
 def _write_adapters(folder: Path, shapes: dict[str, Shape]) -> None:
-    pairs, gates = {}, {}
+    pairs: dict[str, Shape] = {}
+    gates: dict[str, Shape] = {}
     for name in filter(_ADAPTED.fullmatch, shapes):
         module, (outputs, inputs) = name.removesuffix(".weight"), shapes[name]
         pairs[f"{module}.lora_A.weight"] = (ADAPTER_RANK, inputs)

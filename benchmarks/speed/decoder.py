@@ -36,7 +36,8 @@ def run(bench: Bench) -> None:
         config = json.loads((folder / "config.json").read_text())
         part = Part(config, read_header(folder / "diffusion_pytorch_model.safetensors").tensors)
         ours = VideoDecoder(part, bench.device, bench.on_gpu, Holding("resident"))
-        theirs, frames = _diffusers_decoder(part, bench), {}
+        theirs = _diffusers_decoder(part, bench)
+        frames: dict[str, Any] = {}
         seconds = bench.race(
             {
                 "diffusers": lambda: frames.update(diffusers=theirs(latents)),

@@ -20,7 +20,7 @@ class Attention(Protocol):
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).contiguous()
 
 
