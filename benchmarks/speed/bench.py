@@ -37,13 +37,13 @@ class Bench:
         """FLOP/s of a large product in the run's dtype. FP8 products can pass it."""
         side = 8192 if self.on_gpu else 2048
         x = self.noise(side, side)
-        return 2.0 * side * side * side / min(self.seconds(partial(DenseLinear(x), x)) for _ in range(10))
+        return 2 * side**3 / min(self.seconds(partial(DenseLinear(x), x)) for _ in range(10))
 
     @cached_property
     def byte_ceiling(self) -> float:
         """Bytes read and written per second by a copy too large for any cache."""
         source, target = self.noise(2, 2**28 if self.on_gpu else 2**25)
-        return 2 * source.nbytes / min(self.seconds(partial(target.copy_, source)) for _ in range(10))
+        return 2 * int(source.nbytes) / min(self.seconds(partial(target.copy_, source)) for _ in range(10))
 
     def describe(self) -> str:
         name = torch.cuda.get_device_name() if self.on_gpu else f"{_processor()}, {torch.get_num_threads()} threads"
