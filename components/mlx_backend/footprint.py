@@ -50,7 +50,7 @@ def video_decoder_bytes(decoder_weights: int, geometry: Geometry, item_bytes: in
 
 def picture_encoder_bytes(encoder_weights: int, geometry: Geometry) -> int:
     """A lone frame needs only a third of each kernel. The encoder's width goes as the root of its size."""
-    reading = int(1.3 * encoder_weights)
+    reading = int(1.4 * encoder_weights)
     computing = encoder_weights // 3 + math.isqrt(encoder_weights) * _tile_pixels(geometry) // 5
     return max(reading, computing) * FLOAT32_BYTES
 
