@@ -125,8 +125,10 @@ class Backend(Protocol):
 
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
-    def reset_peak(self) -> None:
-        """Return cached memory to the system, and start a new measurement."""
+    def free_unused(self) -> None:
+        """Return what the allocators have cached to the system."""
+
+    def reset_peak(self) -> None: ...
 
     def peak_bytes(self) -> int:
         """Waits for the device. Zero where its memory is not counted apart from the host's."""

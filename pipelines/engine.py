@@ -24,16 +24,13 @@ class Engine:
         self._kept: dict[LargeModel, tuple[object, Any]] = {}
 
     def place(self, holdings: Holdings) -> None:
-        for name, holding in self.holdings.items():
-            if holding != holdings[name]:
-                self._kept.pop(name, None)
+        self._drop([name for name in self._kept if self.holdings[name] != holdings[name]])
         self.holdings = holdings
 
     def has(self, name: LargeModel, identity: object) -> bool:
         """Also drops another model that is kept in its place, so call it before anything else is loaded."""
         if name in self._kept and self._kept[name][0] != identity:
-            del self._kept[name]
-            trim_host_memory()
+            self._drop([name])
         return name in self._kept
 
     def model(self, name: LargeModel, identity: object, build: Callable[[Holding], Model]) -> Model:
@@ -43,9 +40,14 @@ class Engine:
         return model
 
     def unload(self) -> None:
-        self._kept.clear()
-        trim_host_memory()
-        self.backend.reset_peak()
+        self._drop(list(self._kept))
+
+    def _drop(self, names: list[LargeModel]) -> None:
+        for name in names:
+            del self._kept[name]
+        if names:
+            trim_host_memory()
+            self.backend.free_unused()
 
 
 _engines: list[Engine] = []  # at most one
@@ -63,6 +65,7 @@ def engine_for(hardware: Hardware) -> Engine:
 def unload_models() -> None:
     for engine in _engines:
         engine.unload()
+    trim_host_memory()
 
 
 def require_hardware(hardware: Hardware, name: str | None) -> None:

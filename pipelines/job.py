@@ -46,7 +46,8 @@ class Job:
             except Exception as error:
                 failure = self._describe(error)
             # Outside the handler, so that the traceback no longer holds what the job was working on.
-            unload_models()
+            if self.started:
+                unload_models()
             return self._conclude("skipped" if self.sweep and not self.started else "failed", failure)
 
     def cancelled(self) -> dict[str, Any]:

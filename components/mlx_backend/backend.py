@@ -83,9 +83,12 @@ class MlxBackend:
             return any(mark in str(error) for mark in OUT_OF_MEMORY_MARKS)
         return isinstance(error, MemoryError)
 
-    def reset_peak(self) -> None:
+    def free_unused(self) -> None:
         mx.synchronize()
         mx.clear_cache()
+
+    def reset_peak(self) -> None:
+        self.free_unused()
         mx.reset_peak_memory()
 
     def peak_bytes(self) -> int:

@@ -39,7 +39,9 @@ class TorchBackend:
         weight_format: TorchFormat,
         holding: Holding,
     ) -> backend.Transformer:
-        operations = Operations(config, self.target, self.dtype, self.hardware.kernels == "fast")
+        operations = Operations(
+            config, self.target, self.dtype, self.hardware.kernels == "fast", self.hardware.fuse_passes
+        )
         return Transformer(read_unit, weight_format, operations, holding)
 
     def text_encoder(self, part: Part, holding: Holding) -> backend.TextEncoder:
@@ -76,9 +78,13 @@ class TorchBackend:
         marks = ("can't allocate memory", "out of memory")
         return isinstance(error, RuntimeError) and any(mark in str(error) for mark in marks)
 
-    def reset_peak(self) -> None:
+    def free_unused(self) -> None:
         if self.on_cuda:
             torch.cuda.empty_cache()
+            torch._C._host_emptyCache()  # pinned blocks are otherwise kept for the life of the process
+
+    def reset_peak(self) -> None:
+        if self.on_cuda:
             torch.cuda.reset_peak_memory_stats(self.target)
 
     def peak_bytes(self) -> int:

@@ -1,7 +1,6 @@
 """Giving a library's modules, built without weights, the tensors of a checkpoint."""
 
 from collections.abc import Callable, Iterator, Mapping
-
 from typing import TypeVar
 
 import torch
@@ -13,7 +12,7 @@ from components.errors import RequestError
 from components.hardware import Holding
 from components.torch_backend.layers import Layers
 from components.weights.header import Part, StoredTensor
-from components.weights.reader import read_tensors
+from components.weights.reader import DTYPES, read_tensors
 
 Module = TypeVar("Module", bound=nn.Module)
 DtypeOf = Callable[[str], torch.dtype]
@@ -73,4 +72,5 @@ class LayerStack(nn.Module):
 
 
 def _read(stored: Mapping[str, StoredTensor], dtype_of: DtypeOf, pinned: bool) -> Weights:
+    pinned = pinned and all(DTYPES[tensor.dtype] == dtype_of(name) for name, tensor in stored.items())  # a cast unpins
     return {name: tensor.to(dtype_of(name)) for name, tensor in read_tensors(stored, pinned).items()}

@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 
 from components.errors import RequestError
 from components.files import decode_text
-from pipelines.configuration.overrides import key_of, literal
+from pipelines.configuration.overrides import key_of, quoted
 from pipelines.request import MAX_PROMPT_FILE_BYTES
 
 _TEXT_KEYS = re.compile(r"prompt|model\.(keyframe_)?prompt|logger\.(project|entity)|pipeline\.remove")
@@ -51,8 +51,8 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
 
     overrides = [*parsed.overrides, *_adapter_aliases(parsed.adapter_path, parsed.adapter_strength, parsed.overrides)]
     overrides = [_protect(override, parsed.multirun) for override in overrides]
-    if (piped := f"prompt_file={literal('-')}") in overrides and "prompt" not in map(key_of, overrides):
-        overrides[overrides.index(piped)] = f"prompt={literal(_read_standard_input())}"
+    if (piped := f"prompt_file={quoted('-')}") in overrides and "prompt" not in map(key_of, overrides):
+        overrides[overrides.index(piped)] = f"prompt={quoted(_read_standard_input())}"
     return Arguments(overrides, parsed.multirun, parsed.config_dir, parsed.cfg is not None, parsed.help)
 
 
@@ -74,10 +74,10 @@ def _protect(override: str, multirun: bool) -> str:
     if not equals or not any(keys.fullmatch(key) for keys in (_TEXT_KEYS, _FOLDER_KEYS, _PATH_KEYS)):
         return override
     if (unwrapped := _unwrap(value)) is not None or _TEXT_KEYS.fullmatch(key):
-        return f"{spelt_key}={literal(value if unwrapped is None else unwrapped)}"
+        return f"{spelt_key}={quoted(value if unwrapped is None else unwrapped)}"
     sweeps = multirun and _PATH_KEYS.fullmatch(key) and not _exists(value)
     paths = value.split(",") if sweeps else [value]
-    return f"{spelt_key}=" + ",".join(path if path == "null" else literal(_unwrap(path) or path) for path in paths)
+    return f"{spelt_key}=" + ",".join(path if path == "null" else quoted(_unwrap(path) or path) for path in paths)
 
 
 def _unwrap(value: str) -> str | None:

@@ -14,6 +14,7 @@ import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
@@ -37,7 +38,7 @@ class Composer:
             if not Path(self.config_dir).is_dir():
                 raise RequestError(f"--config-dir {config_dir} is not a folder.")
             self.folders.append(Path(self.config_dir))
-            search_path.append("command-line", f"file://{self.config_dir}")
+            search_path.prepend("command-line", f"file://{self.config_dir}", SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(search_path)
 
     def options(self, group: str) -> list[str]:
@@ -98,15 +99,15 @@ class Composer:
         chosen = [override for override in overrides if key_of(override) in GROUPS]
         group = key.partition(".")[0]
         for option in self.options(group) if group in GROUPS and key != group else ():
-            if key in self._keys([*chosen, f"{group}={option}"]) and not (group == "adapter" and option < "lora"):
+            if key in self.keys([*chosen, f"{group}={option}"]) and not (group == "adapter" and option < "lora"):
                 return RequestError(f"{key} belongs to another option of its group. Add {group}={option}.")
-        known = [*GROUPS, *self._keys(chosen)]
+        known = [*GROUPS, *self.keys(chosen)]
         endings = [name for name in known if name.endswith(f".{key}") and not name.startswith("model.")]
         return RequestError(
             f"There is no setting {key!r}.{_nearest(endings[0] if endings else key, known)} See --help."
         )
 
-    def _keys(self, overrides: list[str]) -> list[str]:
+    def keys(self, overrides: list[str]) -> list[str]:
         config = self.loader.load_configuration(CONFIG_NAME, overrides, RunMode.RUN, from_shell=False)
         content = OmegaConf.to_container(config)
         assert isinstance(content, dict)

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 GROUPS = ("hardware", "model", "adapter", "quantization", "scheduler", "vsa", "pipeline", "logger", "experiment")
 
 _PLAIN_WORD = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z][a-z0-9_]*", re.ASCII)
-_TEXT_CALL = re.compile(r"\$\{text:'([^']*)'\}")
+_TEXT_CALL = re.compile(r""""?\$\{text:'([^']*)'\}"?""")
 
 
 def register_resolvers() -> None:
@@ -26,7 +26,13 @@ def register_resolvers() -> None:
 
 
 def literal(text: str) -> str:
+    """As a value in a config."""
     return f"${{text:'{quote(text, safe=' /.,:;!?()[]<>@', errors='surrogateescape')}'}}"
+
+
+def quoted(text: str) -> str:
+    """As a value in an override. Without the outer quotes, Hydra's sweeper would escape the call."""
+    return f'"{literal(text)}"'
 
 
 def readable(override: str) -> str:
@@ -56,10 +62,11 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _spell(value: object, interpolations: bool) -> str:
     if isinstance(value, os.PathLike):
-        return literal(os.fsdecode(value))
+        return quoted(os.fsdecode(value))
     if isinstance(value, str):
-        is_interpolation = interpolations and re.fullmatch(r"\$\{[^}]+\}", value)
-        return value if is_interpolation or _PLAIN_WORD.fullmatch(value) else literal(value)
+        if interpolations and re.fullmatch(r"\$\{[^}]+\}", value):
+            return f'"{value}"'
+        return value if _PLAIN_WORD.fullmatch(value) else quoted(value)
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{_spell(item, interpolations)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):

@@ -17,7 +17,9 @@ LargeModel = Literal["text_encoder", "transformer", "vae"]
 Holdings = dict[LargeModel, Holding]
 
 PROCESS_BYTES = 600 << 20  # Python and the libraries
-PINNING_OVERHEAD = 1.25  # PyTorch rounds each pinned tensor up to a power of two
+# PyTorch rounds each pinned tensor up to a power of two. These are the results at the released sizes.
+PINNED_SIZE: dict[LargeModel, float] = {"text_encoder": 1.14, "transformer": 1.58, "vae": 1.0}
+SCRATCH_BYTES = 750 << 20  # the chunks that the plain passes and sparse attention work on
 LAYERS_IN_FLIGHT = 3
 VAE_LAYERS = 36
 
@@ -48,8 +50,8 @@ def estimate(plan: Plan, holdings: Holdings, reuse: bool) -> dict[str, Need]:
             loaded.add(cost.model)
             device += cost.streamed if holdings[cost.model].placement == "streamed" else cost.weights
         device += sum(sizes[model] for model in loaded - {cost.model} if holdings[model].placement == "resident")
-        host = PROCESS_BYTES + cost.host + PINNING_OVERHEAD * sum(sizes[m] for m in loaded if holdings[m].on_host)
-        host += device if hardware.shares_host_memory else PINNING_OVERHEAD * cost.streamed
+        host = PROCESS_BYTES + cost.host + sum(PINNED_SIZE[m] * sizes[m] for m in loaded if holdings[m].on_host)
+        host += device if hardware.shares_host_memory else max(PINNED_SIZE.values()) * cost.streamed
         needs[cost.name] = Need(
             0 if (hardware.backend, hardware.device) == ("torch", "cpu") else int(device), int(host)
         )
@@ -104,19 +106,18 @@ def _transformer_stages(plan: Plan) -> list[_StageCost]:
     block = unit_bytes(plan, config.block_units[0])
     branches = sum(adapter.size for adapter in plan.transformer.adapters if _may_branch(plan, adapter.settings.mode))
     table = steps * config.blocks * len(Slot) * VECTORS_PER_MODALITY * config.hidden * hardware.item_bytes
-    # One unit is packed at a time, and its largest matrix exists twice while its chunks are joined.
-    converting = 1.4 * block + 4 * table
     if plan.settings.task == "convert":
-        return [_StageCost("convert", 0, host=converting)]
+        # One unit is packed at a time, and a matrix exists twice while its chunks are joined.
+        return [_StageCost("convert", 0, host=1.75 * block + 4 * table)]
     weights, streamed = transformer_bytes(plan) + branches, unit_bytes(plan, SHARED_UNIT) + LAYERS_IN_FLIGHT * block
     quantized = plan.settings.quantization.target is not None
     activations = (
         mlx.activation_bytes(config, plan.estimated_rows, hardware.item_bytes, quantized, hardware.device == "metal")
         if _on_mlx(plan)
-        else plan.estimated_rows * _torch_bytes_per_row(plan, config)
+        else _torch_activation_bytes(plan, config)
     )
     return [
-        _StageCost("load", 0, "transformer", weights, streamed, host=converting),
+        _StageCost("load", 0, "transformer", weights, streamed, host=1.4 * block + 4 * table),
         _StageCost("denoise", activations + table, "transformer", weights, streamed, host=table),
     ]
 
@@ -126,14 +127,10 @@ def _may_branch(plan: Plan, mode: str) -> bool:
     return mode == "branch" or (mode == "auto" and (rounds_to_bfloat16 or plan.transformer.as_arrived))
 
 
-def _torch_bytes_per_row(plan: Plan, config: TransformerConfig) -> int:
-    hardware = plan.settings.hardware
-    attention = (6 * config.inner + 2 * config.hidden) * hardware.item_bytes
-    feed_forward = (3 * config.ffn + 3 * config.hidden) * hardware.item_bytes
-    if hardware.device == "cuda" and hardware.kernels == "fast" and hardware.fuse_passes:
-        return max(attention, feed_forward)
-    quantizing = 12 * config.ffn if plan.settings.quantization.target else 0
-    return max(attention + 12 * config.inner, feed_forward + quantizing)
+def _torch_activation_bytes(plan: Plan, config: TransformerConfig) -> int:
+    widest = max(6 * config.inner + 2 * config.hidden, 3 * config.ffn + 3 * config.hidden)
+    activations = plan.estimated_rows * widest * plan.settings.hardware.item_bytes
+    return activations + min(activations, SCRATCH_BYTES)
 
 
 def _decode_video(plan: Plan) -> _StageCost:

@@ -79,8 +79,11 @@ def _options(model: LargeModel, hardware: Hardware, reuse: bool) -> list[Holding
 
 def _available(hardware: Hardware, device_bytes: int | None) -> Need:
     host = int(hardware.host_memory_gib * 2**30) if hardware.host_memory_gib else host_memory_limit()
+    if hardware.device == "cpu":
+        both = min(host, int(hardware.memory_gib * 2**30)) if hardware.memory_gib else host
+        return Need(both, both)
     gib = hardware.memory_gib or (None if device_bytes else hardware.assumed_memory_gib)
     device = int(gib * 2**30) if gib else device_bytes or host
     if hardware.device == "metal" and device_bytes is None and not hardware.host_memory_gib:
         host = device * 4 // 3  # the Mac that is assumed, not the machine that plans for it
-    return Need(device, min(host, device) if hardware.device == "cpu" else host)
+    return Need(device, host)

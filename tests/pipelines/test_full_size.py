@@ -31,7 +31,7 @@ FLOAT32_MODULES = ("proj_", "audio_proj_", "time_embedder")
 
 @pytest.fixture(scope="module")
 def release(base_model, tmp_path_factory):
-    """The libraries' own modules, built from the released configs, name the tensors. The released indexes shard them."""
+    """The libraries' modules, built from the released configs, name the tensors. The released indexes shard them."""
     folder = tmp_path_factory.mktemp("release")
     for small in ("tokenizer", "processor", "scheduler", "audio_scheduler"):
         shutil.copytree(base_model / small, folder / small)
@@ -78,6 +78,9 @@ class OneDevice(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if function.overloadpacket in (torch.ops.aten.to, torch.ops.aten.item, torch.ops.aten.is_nonzero):
+            with self:  # inference mode leaves these whole
+                return function.decompose(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         assert len({tensor.device for tensor in tensors if tensor.ndim}) <= 1, f"{function} mixes devices"
         if tensors and tensors[0].is_meta:
@@ -131,6 +134,9 @@ def test_every_stage_runs_at_full_size_on_one_device(release, tmp_path, monkeypa
         "weight_cache": False,
     }
     one_step = {"scheduler": "uniform", "scheduler.steps": 1}
+    settings |= (
+        {"vsa.dense_layers": list(range(49))} if attention == "trained" else {}
+    )  # one sparse block shows as much
     hardware = {"hardware.dtype": "bfloat16", "hardware.host_memory_gib": 1000}
     with OneDevice():
         result = Runner(tmp_path, release)(**request, **settings, **one_step, **hardware)

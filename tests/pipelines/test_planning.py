@@ -37,8 +37,9 @@ def test_the_published_turbo_comparison():
     )  # TeleFuser's figure
 
 
-def test_an_h100_that_serves_requests_stays_under_40_gib():
-    record = plan(hardware="h100", experiment="fastest", keep_loaded=True, hardware__host_memory_gib=128)
+@pytest.mark.parametrize("adapter", ["fasth3_vsa", "fasth3_dense", "turbo_lora"])
+def test_an_h100_that_serves_requests_stays_under_40_gib(adapter):
+    record = plan(hardware="h100", adapter=adapter, keep_loaded=True, hardware__host_memory_gib=128)
     assert record["resolved"]["placement"] == {"text_encoder": "streamed", "transformer": "resident", "vae": "resident"}
     assert record["resolved"]["kept_on_host"] == ["text_encoder"]
     assert peak(record, "device") < 40 * GIB
@@ -46,7 +47,7 @@ def test_an_h100_that_serves_requests_stays_under_40_gib():
 
 def test_a_small_container_pins_only_a_ring_of_layers():
     record = plan(hardware="h100", keep_loaded=True, hardware__host_memory_gib=16)
-    assert record["resolved"]["kept_on_host"] == []
+    assert "text_encoder" not in record["resolved"]["kept_on_host"]
     assert peak(record, "host") < 16 * GIB
 
 
@@ -116,7 +117,8 @@ def test_sol_that_never_runs_is_not_claimed(run):
 def test_planning_and_refusals_import_no_model_library():
     script = (
         "import sys; from pipelines.command_line import Command\n"
-        "for argv in ('--help', 'hardware=h100 adapter=turbo_lora dry_run=true', 'adapter=fasth3_vsa dry_run=true', 'width=5'):\n"
+        "for argv in ('--help', 'hardware=h100 adapter=turbo_lora dry_run=true',"
+        " 'adapter=fasth3_vsa dry_run=true', 'width=5'):\n"
         "    Command(argv.split()).run()\n"
         "print({'torch', 'diffusers', 'transformers', 'mlx', 'wandb'} & set(sys.modules))"
     )

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import weakref
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from pipelines.stages import denoising
 from pipelines.sweep import run_sweep
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs
-from tests.support.runs import SMALL, command, identical, latents_of, result_of
+from tests.support.runs import SMALL, command, identical, latents_of, picture, result_of
 
 
 @pytest.fixture
@@ -105,6 +106,13 @@ def test_distances_are_from_one_exact_run_of_the_same_adapter(sweep, base_model,
     )
     assert len(list((tmp_path / "sweep/references").iterdir())) == 2
     assert len(summary(tmp_path / "sweep")) == 4
+
+
+def test_the_report_compares_text_only_with_a_first_frame(sweep, tmp_path):
+    plain, pictured = sweep(f"first_frame=null,{picture(tmp_path / 'photo (1).jpg')}")["jobs"]
+    assert plain["keyframe_psnr"] == {}
+    shown = re.findall(r"First frame against its picture: (\S+) dB", (tmp_path / "sweep/report.html").read_text())
+    assert shown == [f"{pictured['keyframe_psnr']['first']:.1f}"]
 
 
 def test_repeats_time_whole_requests_after_a_warm_up(run, monkeypatch):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 from types import SimpleNamespace
 
 import torch
@@ -123,9 +123,7 @@ class MaskedVsa:
         first_video = rows - math.prod(self.grid)
         first_audio = first_video - self.audio_rows
         edges = [0, first_audio - self.keyframe_rows, first_audio, first_video]
-        prefix = [
-            list(range(a, min(a + 64, end))) for begin, end in zip(edges, edges[1:]) for a in range(begin, end, 64)
-        ]  # noqa: B905, RUF007
+        prefix = [list(range(a, min(a + 64, end))) for begin, end in pairwise(edges) for a in range(begin, end, 64)]
         numbers = first_video + torch.arange(math.prod(self.grid)).view(self.grid)
         corners = product(*(range(0, extent, 4) for extent in self.grid))
         return prefix, [numbers[t : t + 4, h : h + 4, w : w + 4].flatten().tolist() for t, h, w in corners]

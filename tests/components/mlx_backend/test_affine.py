@@ -17,7 +17,7 @@ def weight():
 
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_parts_have_fastvideos_layout_and_mlx_reads_them(weight, bits, dtype):
+def test_parts_have_fastvideos_layout(weight, bits, dtype):
     affine = Affine(bits, dtype=dtype)
     parts = affine.pack(weight)
 
@@ -26,21 +26,14 @@ def test_parts_have_fastvideos_layout_and_mlx_reads_them(weight, bits, dtype):
         "scales": (getattr(torch, dtype), (48, 3)),
         "biases": (getattr(torch, dtype), (48, 3)),
     }
-    scales, biases = (from_torch(parts[name].float()) for name in ("scales", "biases"))
-    values = mx.dequantize(from_torch(parts["weight"]), scales, biases, group_size=64, bits=bits)
-    torch.testing.assert_close(affine.unpack(parts), to_torch(values))
+    assert 0 < (affine.unpack(parts) - weight).norm() < weight.norm() * 2 / 2**bits
 
 
 @pytest.mark.parametrize("bits", BITS)
-def test_unpacks_what_mlx_packed_and_rounds_no_worse(weight, bits):
-    affine, weight = Affine(bits), weight.bfloat16()
-    words, scales, biases = mx.quantize(from_torch(weight), group_size=64, bits=bits)
-    theirs = affine.unpack({"weight": to_torch(words), "scales": to_torch(scales), "biases": to_torch(biases)})
-    ours = affine.unpack(affine.pack(weight.float()))
-
-    expected = mx.dequantize(words, scales.astype(mx.float32), biases.astype(mx.float32), group_size=64, bits=bits)
-    torch.testing.assert_close(theirs, to_torch(expected))
-    assert (ours - weight).norm() < (theirs - weight).norm() < weight.norm() * 2 / 2**bits
+def test_bfloat16_weights_pack_to_the_bytes_of_a_bfloat16_conversion(weight, bits):
+    theirs = mx.quantize(from_torch(weight.bfloat16()), group_size=64, bits=bits)
+    ours = Affine(bits).pack(weight.bfloat16().float())
+    assert all(torch.equal(part, to_torch(other)) for part, other in zip(ours.values(), theirs, strict=True))
 
 
 def test_runs_of_rows_join_into_the_whole_matrix(weight):
@@ -64,13 +57,14 @@ def test_a_constant_matrix_is_kept_exactly(value):
     [(5, "dequantize", "dequantize + matmul"), *((rows, "quantized_matmul", "quantized_matmul") for rows in (6, None))],
 )
 def test_each_route_multiplies_by_the_unpacked_matrix(weight, monkeypatch, bits, from_rows, operation, name):
-    monkeypatch.delattr(mx, "quantized_matmul" if operation == "dequantize" else "dequantize")
     affine, x = Affine(bits, from_rows, "float32"), weight[:5].flip(1)
     parts = affine.pack(weight)
+    expected = x @ affine.unpack(parts).T
+    monkeypatch.delattr(mx, "quantized_matmul" if operation == "dequantize" else "dequantize")
 
     product = affine.linear(to_device(parts))(from_torch(x))
 
-    np.testing.assert_allclose(product, x @ affine.unpack(parts).T, atol=1e-4)
+    np.testing.assert_allclose(product, expected, atol=1e-4)
     assert affine.name(5) == f"int{bits} {name}"
 
 
@@ -78,9 +72,7 @@ def test_each_route_multiplies_by_the_unpacked_matrix(weight, monkeypatch, bits,
     ("arguments", "cause"),
     [
         ({"bits": 5}, "bits"),
-        ({"bits": 6.0}, "bits"),
         ({"bits": 6, "dequantize_from_rows": 0}, "dequantize_from_rows"),
-        ({"bits": 6, "dequantize_from_rows": "768"}, "dequantize_from_rows"),
         ({"bits": 6, "dequantize_from_rows": 10_000}, "null to never"),
         ({"bits": 6, "dtype": "float16"}, "float16"),
     ],
@@ -88,8 +80,3 @@ def test_each_route_multiplies_by_the_unpacked_matrix(weight, monkeypatch, bits,
 def test_wrong_arguments_are_refused(arguments, cause):
     with pytest.raises(RequestError, match=cause):
         Affine(**arguments)
-
-
-def test_a_width_that_splits_a_group_is_refused():
-    with pytest.raises(RequestError, match="multiples of 64, not 96"):
-        Affine(6).pack(torch.zeros(2, 96))

@@ -1,0 +1,95 @@
+"""The manual's commands work, and its reference is complete."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from pipelines import command_line
+from pipelines.configuration.composer import Composer
+from pipelines.configuration.overrides import GROUPS
+from tests.support.released import released_file
+from tests.support.runs import ROOT, picture
+
+PAGES = [ROOT / "README.md", ROOT / "bundled/README.md", *sorted(ROOT.glob("docs/*.md"))]
+ABSENT_HARDWARE = re.compile(r"hardware=(h100|h200|cuda|apple_silicon)")
+# CI itself runs the first kind. The rest are measurements and training, which are run by hand.
+RUN_ELSEWHERE = re.compile(r"make |git clone|cd |source |pip install|(\w+=\S+ )*python -m (pytest|benchmarks|tools)")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    lines = [line.strip() for block in blocks(page, "sh|bash") for line in block.replace("\\\n", " ").splitlines()]
+    lines += re.findall(r"^    (python .*)", page.read_text(), re.MULTILINE)
+    return [line for line in lines if line and not line.startswith("#") and not RUN_ELSEWHERE.match(line)]
+
+
+@pytest.fixture
+def as_a_user(tmp_path, monkeypatch):
+    """Runs a command in a folder with the files that the pages mention. One for absent hardware is planned only."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))  # a sweep extends it
+    monkeypatch.setattr(command_line, "cancel_on_signals", lambda last_words: None)
+    Path("bundled").symlink_to(ROOT / "bundled")
+    Image.open(ROOT / "bundled/sample.png").convert("RGB").save("photo.jpg")
+    Path("prompt.txt").write_text("A ball bouncing\n")
+    released_file("lightx2v_minimax_h3_fl2v_turbo_4step_v1.0_768p_bf16", tmp_path).rename("style.safetensors")
+    released_file("fastvideo_fasth3_8step_v2_pruned_int8_convrot", tmp_path)
+
+    def run(line):
+        words = shlex.split(line, comments=True)
+        assert words[:2] == ["python", "run.py"] or words[0] == "h3run", line
+        argv = words[2:] if words[0] == "python" else words[1:]
+        assert command_line.Command(argv + ["dry_run=true"] * bool(ABSENT_HARDWARE.search(line))).run() == 0, line
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page)], ids=lambda page: str(page.relative_to(ROOT))
+)
+def test_commands(as_a_user, tmp_path, monkeypatch, page):
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, text in re.findall(r"`(my_\S+\.(?:py|yaml))`[^\n]*:\n\n```\w+\n(.*?)```", page.read_text(), re.DOTALL):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    for line in commands(page):
+        as_a_user(line)
+    for script in blocks(page, "python"):
+        exec(script, {})
+
+
+def test_help_fits_two_screens_and_its_commands_work(as_a_user, capsys):
+    as_a_user("h3run --help")
+    text = capsys.readouterr().out
+    assert len(text.splitlines()) <= 50
+    assert all(f"\n  {group} " in text for group in GROUPS)
+    examples = re.findall(r"^  (h3run .*)", text, re.MULTILINE)
+    assert len(examples) == 3
+    for line in examples:
+        as_a_user(line)
+
+
+def test_the_reference_lists_every_option_key_and_result_field(run, tmp_path):
+    composer, text = Composer(), (ROOT / "docs/reference.md").read_text()
+    names = set(run(first_frame=picture(tmp_path / "p.png"), reference=True, repeats=2).record)
+    for group in set(GROUPS) - {"experiment"}:
+        for option in composer.options(group):
+            names |= {option, *(".".join(key.split(".")[:2]) for key in composer.keys([f"{group}={option}"]))}
+    assert {name for name in names if f"`{name}`" not in text} == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
