@@ -65,13 +65,19 @@ class Predictor(Protocol):
 
 
 class LargeModel(Protocol):
+    def preload(self) -> None:
+        """Read the weights that its holding keeps from one request to the next."""
+
     def release(self) -> None:
         """Its stage is over: leave the device, unless it is resident. It stays usable."""
 
 
-class Transformer(LargeModel, Protocol):
+class Transformer(Protocol):
     def occupy(self, tick: Tick) -> None:
-        """Bring in the weights that its placement keeps on the device or on the host."""
+        """Bring in the weights that its holding keeps on the device or on the host."""
+
+    def release(self) -> None:
+        """As for a `LargeModel`."""
 
     def warm_up(self, layout: Layout, attention: AttentionPolicy) -> None:
         """Compile and check any kernels that this request will use."""
@@ -94,6 +100,9 @@ class Backend(Protocol):
 
     device: Device
     merge_device: str  # the torch device on which weights are summed and packed
+
+    def import_libraries(self) -> None:
+        """Those of the encoders and decoders: so that a broken one stops a run early, and no stage is timed with it."""
 
     def unquantized(self) -> WeightFormat: ...
 

@@ -77,11 +77,14 @@ class Job:
             return "planned"
 
         log.progress.stage("start")
-        engine = engine_for(settings.hardware)
+        with log.loading():
+            engine = engine_for(settings.hardware)
         self._check_capability(engine)
         self._place(plan, engine)
         if settings.task != "convert":
             self._claim_folder(request)
+            with log.loading():
+                engine.backend.import_libraries()
         self.started, log.backend = True, engine.backend
         self._run_requests(plan, engine)
         return "ok"

@@ -39,6 +39,7 @@ class Log:
         self.warnings: list[str] = []
         self.notes: list[str] = []
         self.seconds: dict[str, float] = {}
+        self.other_loading = 0.0
         self.memory: dict[str, dict[str, int]] = {}
         self.config_files: dict[str, object] = {}
         self.backend: Backend | None = None
@@ -61,17 +62,27 @@ class Log:
     def stage(self, name: str) -> Iterator[None]:
         self.current_stage = name
         self.progress.stage(name)
-        started = time.perf_counter()
+        started, loading_before = time.perf_counter(), self.other_loading
         if self.backend:
             self.backend.reset_peak()
         with HostPeak() as host:
             yield
             device = self.backend.peak_bytes() if self.backend else 0
-        self.seconds[name] = time.perf_counter() - started
+        self.seconds[name] = time.perf_counter() - started - (self.other_loading - loading_before)
         self.memory[name] = {"device": device, "host": host.bytes}
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Work that a process does once. Its time goes to `load`, whichever stage it falls in."""
+        started = time.perf_counter()
+        yield
+        self.other_loading += time.perf_counter() - started
+
     def request_seconds(self) -> dict[str, float]:
-        request = sum(seconds for stage, seconds in self.seconds.items() if stage not in NOT_PART_OF_A_REQUEST)
+        # With the weights already loaded, what `load` still does, such as staging them, is done for every request.
+        in_memory = (self.fields.get("weight_cache") or {}).get("in_memory")
+        apart = set(NOT_PART_OF_A_REQUEST) - ({"load"} if in_memory else set())
+        request = sum(seconds for stage, seconds in self.seconds.items() if stage not in apart)
         return self.seconds | {"request": request}
 
     def summarize_repeats(self, warm_up: dict[str, float], timed: list[dict[str, float]]) -> None:
@@ -86,6 +97,7 @@ class Log:
 
     def record(self, status: str, error: dict[str, str] | None = None) -> dict[str, Any]:
         seconds = self.request_seconds() | {"total": time.perf_counter() - self.started}
+        seconds["load"] = seconds.get("load", 0.0) + self.other_loading
         if repeats := self.fields.get("repeats"):
             seconds["request"] = repeats["seconds"]["request"]["median"]
         steps, denoise = self.fields.get("steps"), seconds.get("denoise")

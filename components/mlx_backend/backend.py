@@ -49,6 +49,9 @@ class MlxBackend:
         if on_metal:
             mx.set_wired_limit(limit)  # or macOS may page the weights out between two blocks
 
+    def import_libraries(self) -> None:
+        """mlx-vlm came with this module."""
+
     def unquantized(self) -> Unquantized:
         return Unquantized(self.hardware.dtype)
 

@@ -34,6 +34,10 @@ class Layers(Generic[Layer]):
             for done, _ in enumerate(map(self.__getitem__, range(len(self))), 1):
                 tick(done, len(self))
 
+    def preload(self) -> None:
+        if self.placement == "resident":
+            self.occupy()
+
     def release(self) -> None:
         if self.placement != "resident":
             self.held.clear()

@@ -58,6 +58,9 @@ class TextEncoder:
             tick(index + 1, len(self.layers))
         return to_torch(x)
 
+    def preload(self) -> None:
+        self.layers.preload()
+
     def release(self) -> None:
         self.layers.release()
 

@@ -61,6 +61,9 @@ class VideoDecoder:
         assert trailing is not None
         yield _to_pixels(trailing)
 
+    def preload(self) -> None:
+        self.layers.preload()
+
     def release(self) -> None:
         self.layers.release()
 

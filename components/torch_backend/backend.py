@@ -19,7 +19,7 @@ from components.weights.header import Part
 
 
 class TorchBackend:
-    """The encoder's and decoders' libraries take seconds to import, so each is imported by the stage that needs it."""
+    """The encoder's and decoders' libraries take seconds to import, and converting weights needs neither."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
@@ -28,6 +28,9 @@ class TorchBackend:
         self.device = _find_gpu() if self.on_cuda else Device("CPU", host_memory_limit())
         self.merge_device: str = hardware.device
         self.target = torch.device("cuda", torch.cuda.current_device()) if self.on_cuda else torch.device("cpu")
+
+    def import_libraries(self) -> None:
+        from components.torch_backend import decoders, text_encoder  # noqa: F401
 
     def unquantized(self) -> Unquantized:
         return Unquantized(self.dtype)

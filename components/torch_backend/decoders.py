@@ -70,6 +70,9 @@ class VideoDecoder:
             yield self._to_bytes(torch.cat([own, trailing], dim=1) if done == len(windows) else own)
             tick(done, len(windows))
 
+    def preload(self) -> None:
+        self.stack.layers.preload()
+
     def release(self) -> None:
         self.stack.layers.release()
 

@@ -43,10 +43,15 @@ class Layers(Generic[Layer]):
             for weights in self._stream(self.names[len(self.on_device) :]):
                 self.on_device.append(self.build(weights))
                 tick(len(self.on_device), len(self.names))
-        elif self.holding.on_host:
-            for done, name in enumerate(self.names, 1):
-                self._from_host(name)
-                tick(done, len(self.names))
+        else:
+            self.preload(tick)
+
+    def preload(self, tick: Tick = lambda done, total: None) -> None:
+        if self.holding.placement == "resident":
+            self.occupy(tick)
+        for done, name in enumerate(self.names if self.holding.on_host else (), 1):
+            self._from_host(name)
+            tick(done, len(self.names))
 
     def release(self) -> None:
         if self.holding.placement != "resident":

@@ -50,6 +50,9 @@ class TextEncoder:
             tick(index + 1, TEXT_ENCODER_LAYERS)
         return x[0].cpu()
 
+    def preload(self) -> None:
+        self.stack.layers.preload()
+
     def release(self) -> None:
         self.stack.layers.release()
 

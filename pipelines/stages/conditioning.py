@@ -94,7 +94,9 @@ def _run_encoder(plan: Plan, engine: Engine, log: Log, files: Files, keyframes: 
     vocabulary, width = text.tensors["model.language_model.embed_tokens.weight"].shape
     if tokens.ids.max() >= vocabulary or width != plan.transformer.config.text_dim:
         raise RequestError(f"The tokenizer and text encoder in {model.root} do not belong with this transformer.")
-    encoder = engine.model("text_encoder", files.text_encoder, lambda held: engine.backend.text_encoder(text, held))
+    with log.loading():
+        encoder = engine.model("text_encoder", files.text_encoder, lambda held: engine.backend.text_encoder(text, held))
+        encoder.preload()
     part = Part(text.config, text.tensors | plan.parts["vision"].open().tensors) if pictures else text
     hidden = encoder.encode(tokens, part, log.tick)
     encoder.release()

@@ -34,7 +34,9 @@ def decode_video(
     source, geometry = plan.parts["video_decoder"], plan.request.geometry
     part = source.open()
     identity = (digests(source.files, plan.settings.run.cache), part.config)
-    decoder = engine.model("vae", identity, lambda held: engine.backend.video_decoder(part, held))
+    with log.loading():
+        decoder = engine.model("vae", identity, lambda held: engine.backend.video_decoder(part, held))
+        decoder.preload()
     mean, std = latent_statistics(part, trailing_axes=3)
     ends: dict[str, NDArray[np.uint8]] = {}
 
