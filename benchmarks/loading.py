@@ -54,7 +54,7 @@ def write_files(folder: Path) -> None:
         {name: random(*shape) for name, shape in shapes.items()},
         folder / "transformer/diffusion_pytorch_model.safetensors",
     )
-    pairs = {}
+    pairs: dict[str, torch.Tensor] = {}
     for name, shape in shapes.items():
         if ".attn.to_" in name or ".ff." in name:
             module = f"transformer.{name.removesuffix('.weight')}"

@@ -93,7 +93,8 @@ class Layout:
         """[rows, n]. Angle i turns channels i and n + i of a head; channels from 2n on are left alone."""
         exponents = np.arange(config.rope_freqs, dtype=np.float32) / np.float32(config.rope_freqs)
         frequencies = 1 / np.float32(config.rope_theta) ** exponents
-        return (self.positions().astype(np.float32)[..., None] * frequencies).reshape(self.rows, -1)
+        angles: Floats = np.multiply.outer(self.positions().astype(np.float32), frequencies)
+        return angles.reshape(self.rows, -1)
 
     def pack_video(self, latents: Floats) -> Floats:
         return patchify(latents)[self.video_order]

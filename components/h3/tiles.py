@@ -21,7 +21,7 @@ class Tiles:
 
     @property
     def starts(self) -> Indices:
-        return self.sizes.cumsum() - self.sizes
+        return np.asarray(self.sizes.cumsum() - self.sizes)
 
     @property
     def video(self) -> int:

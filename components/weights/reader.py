@@ -55,7 +55,7 @@ def read_tensors(tensors: Mapping[str, StoredTensor], pinned: bool = False) -> d
 
 
 def fill(tensor: torch.Tensor, stored: StoredTensor, rows: Indices | None) -> None:
-    target = memoryview(tensor.view(-1).view(torch.uint8).numpy())
+    target = tensor.view(-1).view(torch.uint8).numpy().data
     spans = [(0, 0, len(target))]
     if rows is not None:
         row_bytes = prod(stored.shape[1:]) * ITEM_BYTES[stored.dtype]

@@ -5,6 +5,7 @@ defaults:
   - override /quantization: none
   - override /vsa: dense
 
+prompt_cache: false  # the peer encodes the prompt for every request
 adapter: {mode: merge}
 hardware:
   # The whole encoder does not fit on an H100 beside the BF16 transformer, so it leaves pinned memory layer by layer.

@@ -5,6 +5,7 @@ defaults:
   - override /quantization: none
   - override /vsa: sol
 
+prompt_cache: false  # the peer encodes the prompt for every request
 adapter: {mode: branch}
 vsa: {tau: 1.5, variance: diag, dense_prefix: false, dense_steps: 1, dense_layers: [0]}
 hardware:

@@ -5,6 +5,7 @@ defaults:
   - override /quantization: fp8
   - override /vsa: sol
 
+prompt_cache: false  # the peer encodes the prompt for every request
 adapter: {mode: merge}
 vsa: {tau: 1.0, variance: exact, dense_prefix: true, dense_steps: 1, dense_layers: []}
 hardware:

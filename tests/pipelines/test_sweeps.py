@@ -4,15 +4,18 @@ import os
 import re
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from components.errors import RequestError
 from components.torch_backend import text_encoder
+from components.tracking.progress import SilentProgress
 from components.weights.conversion import Converter
 from pipelines.configuration.arguments import parse_arguments
 from pipelines.configuration.composer import Composer
+from pipelines.log import Log
 from pipelines.stages import denoising
 from pipelines.sweep import run_sweep
 from tests.support.checkpoints import transformer_tensors
@@ -122,6 +125,21 @@ def test_repeats_time_whole_requests_after_a_warm_up(run, monkeypatch):
     assert (record["repeats"]["count"], len(encodings)) == (3, 4)
     assert request["min"] < request["median"] == record["seconds"]["request"] < request["max"]
     assert record["forwards_per_second"] == 2 / record["repeats"]["seconds"]["denoise"]["median"]
+
+
+def test_what_a_process_does_once_is_not_part_of_a_request(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("pipelines.log.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    log = Log(tmp_path, SilentProgress())
+    with log.stage("encode_prompt"):
+        with log.loading():
+            clock.now += 100
+        clock.now += 1
+    with log.stage("load"):
+        clock.now += 10
+    assert log.record("ok")["seconds"] == {"encode_prompt": 1, "load": 110, "request": 1, "total": 111}
+    log.fields["weight_cache"] = {"in_memory": True}
+    assert log.record("ok")["seconds"]["request"] == 11
 
 
 def test_wandb_gets_one_offline_run_a_job(sweep, tmp_path):

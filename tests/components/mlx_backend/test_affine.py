@@ -26,7 +26,7 @@ def test_parts_have_fastvideos_layout(weight, bits, dtype):
         "scales": (getattr(torch, dtype), (48, 3)),
         "biases": (getattr(torch, dtype), (48, 3)),
     }
-    assert 0 < (affine.unpack(parts) - weight).norm() < weight.norm() * 2 / 2**bits
+    assert 0 < (affine.unpack(parts) - weight).norm() < weight.norm() * 2.5 / 2**bits  # BF16 scales add some
 
 
 @pytest.mark.parametrize("bits", BITS)
