@@ -37,6 +37,11 @@ _DISK_FAULTS = {
 _being_written: set[Path] = set()
 
 
+def user_path(text: str) -> Path:
+    """Absolute, with `~` expanded. `Path.expanduser` would raise on a name such as `~photo.jpg`."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+
+
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, or whatever a byte-order mark says, with every kind of line end read as a newline."""
     encoding = next((encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")

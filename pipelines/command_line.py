@@ -2,9 +2,11 @@
 
 import json
 import os
+import shlex
 import threading
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -34,6 +36,7 @@ class Command:
         self.argv = argv
         self.as_json = "progress=json" in argv  # known this early, so that a config error is JSON too
         self.job: Job | None = None
+        self.cancellation = _failure({"kind": "cancelled", "message": "Cancelled."})
         self.reported = threading.Lock()
 
     def run(self) -> int:
@@ -65,15 +68,19 @@ class Command:
             print(yaml.safe_dump(composer.settings(overrides).values, sort_keys=False, allow_unicode=True), end="")
             return None
         if arguments.multirun:
-            return run_sweep(composer, overrides)
+            return run_sweep(composer, overrides, self._note_sweep)
         settings = composer.settings(overrides)
         self.as_json = settings.run.progress == "json"
         with open_progress(settings.run.progress) as progress:
             self.job = Job(settings, chosen_folder(settings.run.output_dir), progress)
             return self.job.run()
 
+    def _note_sweep(self, folder: Path) -> None:
+        message = f"Cancelled. To resume the sweep, repeat the command with {shlex.quote(f'output_dir={folder}')}"
+        self.cancellation = _failure({"kind": "cancelled", "message": message}) | {"output_dir": str(folder)}
+
     def _report_cancelled(self) -> None:
-        self._report(self.job.cancelled() if self.job else _failure({"kind": "cancelled", "message": "Cancelled."}))
+        self._report(self.job.cancelled() if self.job else self.cancellation)
 
     def _report(self, record: dict[str, Any]) -> None:
         if not self.reported.acquire(blocking=False):

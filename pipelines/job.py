@@ -185,8 +185,9 @@ class Job:
         return {"kind": kind, "message": message + self._way_to_finish()}
 
     def _way_to_finish(self) -> str:
-        if self.owns_folder and (self.folder / run_folder.LATENTS).exists():
-            return f" The latents are saved. To finish the run: {run_folder.finishing_command(self.folder)}"
+        if self.owns_folder and (self.folder / run_folder.LATENTS).exists() and not run_folder.is_finished(self.folder):
+            command = run_folder.finishing_command(self.folder, self.settings.config_dir)
+            return f" The latents are saved. To finish the run: {command}"
         return ""
 
     def _conclude(self, status: str, error: dict[str, str] | None = None) -> dict[str, Any]:
@@ -194,11 +195,12 @@ class Job:
         # A refusal leaves no folder behind unless one was asked for, and never touches another run's result.
         asked_for = settings.run.output_dir is not None and settings.task != "tool"
         if self.owns_folder or (asked_for and self._is_free()):
+            record = self._save(status, error)
             if status == "ok" and settings.run.reference and settings.task == "generate":
                 from pipelines.reference import measure_distances  # it runs a job of its own
 
                 measure_distances(self)
-            record = self._save(status, error)
+                record = self._save(status, error)
             if self.started or (self.sweep and not settings.run.dry_run):
                 settings.logger.log(self.folder, record, (self.sweep or self.folder).name, log.warn)
                 return self._save(status, error)  # with what the logger had to say

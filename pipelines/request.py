@@ -3,14 +3,13 @@
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from components.errors import RequestError
-from components.files import read_text
+from components.files import read_text, user_path
 from components.h3.geometry import FPS, MAX_ASPECT, Geometry, canvas_for, nearest_side, round_up_frames
 from components.h3.layout import Anchor
 from components.media.pictures import Picture, fit_picture, load_picture
@@ -84,7 +83,7 @@ class Request:
 
 def resolve_request(asked: RequestSettings, model: ModelSettings, canvas_limit: tuple[int, int] | None) -> Request:
     paths: dict[Anchor, str | None] = {"first": asked.first_frame, "last": asked.last_frame}
-    pictures = {anchor: load_picture(Path(path).expanduser()) for anchor, path in paths.items() if path}
+    pictures = {anchor: load_picture(user_path(path)) for anchor, path in paths.items() if path}
     warnings = [warning for picture in pictures.values() for warning in picture.warnings]
     notes = []
 
@@ -110,7 +109,7 @@ def resolve_request(asked: RequestSettings, model: ModelSettings, canvas_limit: 
 def _prompt(asked: RequestSettings, model: ModelSettings, anchors: tuple[Anchor, ...], frames: int) -> str:
     prompt = (model.keyframe_prompt if anchors else model.prompt) if asked.prompt is None else asked.prompt
     if asked.prompt_file is not None:
-        prompt = read_text(Path(asked.prompt_file).expanduser(), MAX_PROMPT_FILE_BYTES).removesuffix("\n")
+        prompt = read_text(user_path(asked.prompt_file), MAX_PROMPT_FILE_BYTES).removesuffix("\n")
     if len(prompt.encode()) > MAX_PROMPT_BYTES:
         raise RequestError(f"The prompt is past the limit of {MAX_PROMPT_BYTES:,} bytes. Shorten it.")
     if not prompt and not anchors:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from components.errors import H3Error, RequestError, ResourceError
-from components.files import PARTIAL_SUFFIX, format_bytes, free_bytes, read_json, remove
+from components.files import PARTIAL_SUFFIX, format_bytes, free_bytes, read_json, remove, user_path
 from components.h3.geometry import Geometry
 from pipelines.configuration.saved import saved_fingerprint
 
@@ -23,7 +23,7 @@ _MP4_BYTES_PER_PIXEL = 0.25  # several times what CRF 18 takes
 
 def chosen_folder(output_dir: str | None) -> Path:
     fresh = f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
-    return Path(output_dir or fresh).expanduser().absolute()
+    return user_path(output_dir or fresh)
 
 
 def read_result(folder: Path) -> dict[str, Any]:
@@ -92,5 +92,8 @@ def program() -> str:
     return f"python {shlex.quote(sys.argv[0])}" if Path(sys.argv[0]).name == "run.py" else "h3run"
 
 
-def finishing_command(folder: Path) -> str:
-    return f"{program()} pipeline=decode {shlex.quote(f'output_dir={folder}')}"
+def finishing_command(folder: Path, config_dir: str | None, saved_in: Path | None = None) -> str:
+    words = ["pipeline=decode", f"output_dir={folder}"]
+    words += [f"replay={saved_in}"] if saved_in else []
+    words += ["--config-dir", config_dir] if config_dir else []
+    return f"{program()} {shlex.join(words)}"

@@ -1,7 +1,7 @@
 """A multirun: every job is checked first, Hydra's launcher runs them, and their folders become the summary."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from components.errors import H3Error, RequestError
 from components.tracking.progress import Progress
 from pipelines import run_folder
 from pipelines.configuration.composer import CONFIG_NAME, Composer
-from pipelines.configuration.overrides import ROOT, key_of, readable, register_resolvers, to_override
+from pipelines.configuration.overrides import ROOT, key_of, readable, to_override
 from pipelines.configuration.saved import fingerprint, saved_fingerprint
-from pipelines.configuration.settings import Settings, read_settings
+from pipelines.configuration.settings import Settings
 from pipelines.engine import unload_models
 from pipelines.job import Job
 from pipelines.log import SCHEMA
@@ -27,7 +27,8 @@ from pipelines.stages.tools import summarize_sweep
 from pipelines.terminal import open_progress, print_failure
 
 
-def run_sweep(composer: Composer, overrides: Sequence[str]) -> dict[str, Any]:
+def run_sweep(composer: Composer, overrides: Sequence[str], starting: Callable[[Path], None]) -> dict[str, Any]:
+    overrides = composer.for_every_job(overrides)
     jobs = [composer.settings(own) for own in composer.expand(overrides)]
     first = jobs[0].run
     if any(job.task not in ("generate", "convert") for job in jobs):
@@ -40,6 +41,7 @@ def run_sweep(composer: Composer, overrides: Sequence[str]) -> dict[str, Any]:
             _check_job(settings, folder / str(number), progress)
 
     with run_folder.claim(folder):
+        starting(folder)
         for number in range(len(jobs)):
             (folder / str(number)).mkdir(exist_ok=True)  # a job that dies without a word still gets its row
         own = [override for override in overrides if key_of(override) != "output_dir"]
@@ -55,14 +57,14 @@ def run_sweep(composer: Composer, overrides: Sequence[str]) -> dict[str, Any]:
 
 def _check_job(settings: Settings, folder: Path, progress: Progress) -> None:
     """Without the hardware, since the jobs may run on other machines. The job itself records why it is skipped."""
+    same = False
     try:
         check_backend(settings)
         request = resolve_request(settings.request, settings.model, settings.hardware.default_canvas_limit)
-        make_plan(settings, request, offline=True)
         same = saved_fingerprint(folder) == fingerprint(settings, request)
+        make_plan(settings, request, offline=True)
     except H3Error as error:
         progress.warn(f"Job {folder.name} will be skipped: {error}")
-        same = False
     if run_folder.holds_work(folder) and not same:
         raise RequestError(
             f"{folder} holds a job with other settings. Repeat that sweep exactly, or change output_dir."
@@ -84,9 +86,8 @@ def _launch(composer: Composer, overrides: list[str], count: int) -> None:
 
 def _run_job(config: DictConfig, count: int, config_dir: str | None) -> None:
     """Never raises for a failed job, which would end the sweep."""
-    register_resolvers()
     hydra = HydraConfig.get()
-    settings = read_settings(config, hydra.runtime.choices, hydra.overrides.task, config_dir)
+    settings = Composer(config_dir).typed(config, hydra.runtime.choices, hydra.overrides.task)
     sweep, number = Path(str(settings.run.output_dir)), int(hydra.job.num)
     folder = sweep / str(number)
     with open_progress(settings.run.progress) as progress:

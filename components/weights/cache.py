@@ -114,7 +114,7 @@ class Cache:
                 remove(note)
 
     def was_converted(self, location: Location) -> bool:
-        return bool(location.repository) and location.is_pinned() and self._source_note(location).is_file()
+        return location.commit is not None and self._source_note(location).is_file()
 
     def remember_source(self, source: TransformerSource) -> None:
         """Note what a converted hub transformer is, so that its files can be deleted."""
@@ -147,8 +147,7 @@ class Cache:
 
 def hub_identity(location: Location) -> str:
     """A hub commit never changes, so its name stands for the content."""
-    parts = location.path.parts
-    return "/".join((str(location.repository), *parts[len(parts) - parts[::-1].index("snapshots") :]))
+    return f"{location}@{location.commit}"
 
 
 def _folder_of(location: Location) -> Location:

@@ -70,6 +70,9 @@ class Converter:
 
     def report(self) -> list[dict[str, object]]:
         """For each adapter. Where adapters share a matrix, the kept share is that of their sum."""
+        for name, shape in self.config.shapes().items():
+            if is_matrix(name) and name not in self.outcomes:  # streamed weights are converted only when they are used
+                self._decide(name, MergedTensor(name, shape, self.checkpoint, self.adapters, self.device))
         reports: list[dict[str, object]] = []
         for adapter in self.adapters:
             outcomes = [outcome for name, outcome in self.outcomes.items() if name in adapter.targets]
@@ -86,20 +89,23 @@ class Converter:
         return reports
 
     def _matrix(self, name: str, tensor: MergedTensor) -> Weights:
+        merged, branched = self._decide(name, tensor)
         if self.as_arrived:
-            self.outcomes[name] = Outcome(Survival(), Survival(), tuple(pair.adapter for pair in tensor.factors))
-            return self._arrived(name, tensor) | self._branch(tensor, tensor.factors)
-        merged = [pair for pair in tensor.factors if pair.adapter.settings.mode != "branch"]
+            return self._arrived(name, tensor) | self._branch(tensor, branched)
+        chunks = [self.weight_format.pack(tensor.sum(rows, merged)) for rows in tensor.row_chunks()]
+        packed = {key: torch.cat([chunk[key] for chunk in chunks]).cpu() for key in chunks[0]}
+        return packed | self._branch(tensor, branched)
+
+    def _decide(self, name: str, tensor: MergedTensor) -> tuple[list[Factors], list[Factors]]:
+        """The pairs to merge, and those to branch."""
+        merged = [] if self.as_arrived else [pair for pair in tensor.factors if pair.adapter.settings.mode != "branch"]
         if_merged = survival = self._survival(tensor, merged)
         if if_merged.kept is not None and if_merged.kept < MIN_KEPT:
             merged = [pair for pair in merged if pair.adapter.settings.mode == "merge"]
             survival = self._survival(tensor, merged)
         branched = [pair for pair in tensor.factors if not any(pair is other for other in merged)]
         self.outcomes[name] = Outcome(if_merged, survival, tuple(pair.adapter for pair in branched))
-
-        chunks = [self.weight_format.pack(tensor.sum(rows, merged)) for rows in tensor.row_chunks()]
-        packed = {key: torch.cat([chunk[key] for chunk in chunks]).cpu() for key in chunks[0]}
-        return packed | self._branch(tensor, branched)
+        return merged, branched
 
     def _survival(self, tensor: MergedTensor, factors: Sequence[Factors]) -> Survival:
         """Measured on evenly spaced rows, so that it costs a few per cent of the merge."""

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
+from typing import BinaryIO
 
 import huggingface_hub as hub
 from filelock import FileLock
@@ -18,7 +19,7 @@ from components.weights.digests import sha256
 from components.weights.hub import HubPath, HubUnreachable, hub_errors, remote_metadata
 
 PARALLEL_FILES = 8
-ATTEMPTS_WITHOUT_PROGRESS = 3
+RETRY_PAUSES = (1, 2, 4, 8, 15, 30)  # seconds, for as long as nothing arrives
 
 
 def download(files: Sequence[HubPath], tick: Tick) -> None:
@@ -64,23 +65,34 @@ class _Transfer:
             with hub_errors(str(self.file)):
                 self.blob.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.file.source.folder.parent / ".locks" / f"h3run-{self.blob.name}.lock"):
-                if not self.blob.exists():
+                if not self.blob.exists() and not self._link_twin():
                     self._complete_blob()
         if not self.cancelled.is_set():
             with hub_errors(str(self.file)):
                 self.file.fetch()  # finds the blob, and links it into the snapshot
 
+    def _link_twin(self) -> bool:
+        """A student's repository repeats the base model's encoder and VAEs, and a blob is named by its content."""
+        for twin in self.file.source.folder.parent.glob(f"models--*/blobs/{self.blob.name}"):
+            with suppress(OSError):  # not every file system has hard links
+                self.blob.hardlink_to(twin.resolve())
+                return True
+        return False
+
     def _complete_blob(self) -> None:
-        stalls = 0
+        pauses = list(RETRY_PAUSES)
         while (before := self.received()) < self.size and not self.cancelled.is_set():
             failure = HubUnreachable(f"The hub sent only part of {self.file}. Run again, which resumes.")
             try:
                 self._receive(before)
             except HubUnreachable as error:
                 failure = error
-            stalls = 0 if self.received() > before else stalls + 1
-            if stalls == ATTEMPTS_WITHOUT_PROGRESS:
+            if self.received() > before:
+                pauses = list(RETRY_PAUSES)
+            elif not pauses:
                 raise failure
+            else:
+                self.cancelled.wait(pauses.pop(0))
         if self.cancelled.is_set():
             return
         if re.fullmatch("[0-9a-f]{64}", self.blob.name) and sha256(self.partial) != self.blob.name:
@@ -97,8 +109,18 @@ class _Transfer:
             ) as answer,
         ):
             hf_raise_for_status(answer)
-            with self.partial.open("ab" if answer.status_code == 206 else "wb") as target:
+            with self.partial.open("ab" if answer.status_code == 206 else "wb", buffering=0) as target:
                 for chunk in answer.iter_bytes():
-                    target.write(chunk)
+                    _write(target, chunk)
                     if self.cancelled.is_set():
                         return
+
+
+def _write(target: BinaryIO, chunk: bytes) -> None:
+    try:
+        while chunk:
+            chunk = chunk[target.write(chunk) :]
+    except OSError as error:
+        raise ResourceError(
+            f"Cannot write {target.name}: {error.strerror}. Free some space and run again, which resumes."
+        ) from error

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 
@@ -26,6 +26,7 @@ class HubRepository:
     id: str
     revision: str
     folder: Path
+    outages: list[HubUnreachable] = field(default_factory=list, compare=False)  # so that a job waits only once
 
     @staticmethod
     def named(repository: str, revision: str) -> "HubRepository":
@@ -34,16 +35,28 @@ class HubRepository:
         )
 
     def known_commit(self) -> str | None:
-        """A branch stays at the commit that was first downloaded, so a new upload never triggers 140 GB unasked."""
+        """A branch stays at the commit that h3run first used, so a new upload never costs 140 GB unasked.
+
+        That takes a reference of our own, because any other tool's download moves the hub client's.
+        """
         if re.fullmatch("[0-9a-f]{40}", self.revision):
             return self.revision
-        reference = self.folder / "refs" / self.revision
-        return reference.read_text().strip() if reference.is_file() else None
+        references = (self._own_reference, self.folder / "refs" / self.revision)
+        return next((file.read_text().strip() for file in references if file.is_file()), None)
 
     @cached_property
     def commit(self) -> str:
-        if (known := self.known_commit()) is not None:
-            return known
+        commit = self.known_commit() or self._ask_for_commit()
+        if commit != self.revision and not self._own_reference.is_file():
+            with suppress(ResourceError):  # nothing can move a reference in a read-only cache
+                write_text(self._own_reference, commit)
+        return commit
+
+    @property
+    def _own_reference(self) -> Path:
+        return self.folder / "refs" / f"h3run-{self.revision}"
+
+    def _ask_for_commit(self) -> str:
         with hub_errors(self.id):
             try:
                 commit = hub.get_hf_file_metadata(
@@ -51,9 +64,7 @@ class HubRepository:
                 ).commit_hash
             except errors.RemoteEntryNotFoundError as error:
                 commit = error.response.headers.get("X-Repo-Commit")
-            commit = commit or str(hub.model_info(self.id, revision=self.revision).sha)
-        write_text(self.folder / "refs" / self.revision, commit)
-        return commit
+            return commit or str(hub.model_info(self.id, revision=self.revision).sha)
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,10 @@ class HubPath:
         return self.source.id
 
     @property
+    def commit(self) -> str | None:
+        return self.source.known_commit()
+
+    @property
     def url(self) -> str:
         return hub.hf_hub_url(self.source.id, str(self.inside), revision=self.source.commit)
 
@@ -90,28 +105,31 @@ class HubPath:
     def is_file(self) -> bool:
         return self.inside.suffix in (".safetensors", ".gguf", ".bin", ".pt", ".ckpt")
 
-    def is_pinned(self) -> bool:
-        return self.source.known_commit() is not None
-
     def is_downloaded(self) -> bool:
-        return self.is_pinned() and self.path.is_file()
+        return self.commit is not None and self.path.is_file()
 
     def small_file(self) -> Path | None:
         if self.path.is_file():
             return self.path
-        if (self.source.folder / ".no_exist" / self.source.commit / self.inside).exists():
+        absence = self.source.folder / ".no_exist" / self.source.commit / self.inside  # the hub client's own mark
+        if absence.exists() or self.source.outages:
             return None
         try:
             with hub_errors(str(self)):
                 try:
-                    return self.fetch()
+                    hub.get_hf_file_metadata(self.url)  # unlike a download, this does not retry for minutes
                 except errors.RemoteEntryNotFoundError:
+                    with suppress(ResourceError):
+                        write_text(absence, "")
                     return None
-        except HubUnreachable:
-            # Offline, a snapshot that another tool downloaded is taken as it is, like any folder.
-            if (self.source.folder / "snapshots" / self.source.commit).is_dir():
-                return None
-            raise
+        except HubUnreachable as outage:
+            # Offline, a snapshot whose weights were downloaded by another tool is taken as it is, like any folder.
+            if not any((self.source.folder / "snapshots" / self.source.commit).rglob("*.safetensors")):
+                raise
+            self.source.outages.append(outage)
+            return None
+        with hub_errors(str(self)):
+            return self.fetch()
 
     def fetch(self) -> Path:
         return Path(

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from components.errors import ResourceError
+from components.files import user_path
 from components.weights.header import Header, read_header
 
 _HUB_ADDRESS = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/+(?P<inside>.*))?", re.ASCII)
@@ -26,13 +27,14 @@ class Location(Protocol):
     def repository(self) -> str | None:
         """The hub id, if it is on the hub."""
 
+    @property
+    def commit(self) -> str | None:
+        """The hub commit, if it is known without asking the hub."""
+
     def __truediv__(self, name: str) -> "Location": ...
 
     def is_file(self) -> bool:
         """As opposed to a folder."""
-
-    def is_pinned(self) -> bool:
-        """Whether `path` is known without asking the hub."""
 
     def is_downloaded(self) -> bool: ...
 
@@ -51,7 +53,7 @@ class Location(Protocol):
 @dataclass(frozen=True)
 class Local:
     path: Path
-    repository = None
+    repository = commit = None
 
     def __str__(self) -> str:
         return str(self.path)
@@ -69,9 +71,6 @@ class Local:
 
     def is_file(self) -> bool:
         return self.path.is_file()
-
-    def is_pinned(self) -> bool:
-        return True
 
     def is_downloaded(self) -> bool:
         return self.path.is_file()
@@ -92,12 +91,12 @@ class Local:
 
 def locate(address: str, setting: str) -> Location:
     """An existing path, else `owner/repository[@revision][/path]` on the hub. `hf://` in front insists on the hub."""
-    path = Path(address).expanduser()
+    path = user_path(address)
     insisted = address.startswith("hf://")
     if address and not insisted and path.exists():
-        return Local(path.absolute())
+        return Local(path)
     match = _HUB_ADDRESS.fullmatch(address.removeprefix("hf://"))
-    if match is None or ".." in path.parts or not (insisted or _cannot_be_local(path)):
+    if match is None or ".." in path.parts or not (insisted or _cannot_be_local(Path(address))):
         raise ResourceError(
             f"{setting}: {address!r} does not exist. Give a path on this machine, or hf://owner/repository[/path]."
         )

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Literal
 
 from components.errors import RequestError, ResourceError
-from components.files import read_json
 from components.h3.config import TransformerConfig
 from components.h3.prompt import TEXT_ENCODER_LAYERS
 from components.h3.schedule import MAX_STEPS, Recipe, Schedule, ladder, uniform
 from components.weights.cache import Cache
 from components.weights.catalog import released_model, released_parts
 from components.weights.header import Part
+from components.weights.library_configs import read_config
 from components.weights.location import Location, locate, required
 from components.weights.recipes import checkpoint_recipe, own_recipe
 from components.weights.shards import find_shards
@@ -73,9 +73,13 @@ class Model:
         location = self.other_transformer or self.own_transformer
         if self.released and not self.other_transformer:
             files = {location / name: size for name, size in self.released["transformer"].items()}
+            if (location / "diffusion_pytorch_model.safetensors.index.json").is_downloaded():
+                # For a student the catalog has only the total. Its index names the shards.
+                shards = find_shards(location)
+                files = {shard: files.get(shard, sum(files.values()) // len(shards)) for shard in shards}
             config = TransformerConfig(gated=self.released["sparsity"] is not None)
             return TransformerSource(location, files, config, "stacked", lambda: self._open(location).checkpoint())
-        if location.repository and self.settings.qkv_order == "auto":
+        if location.commit and self.settings.qkv_order == "auto":
             return self.cache.remembered_source(location, lambda: self._open(location))
         return self._open(location)
 
@@ -96,7 +100,7 @@ class Model:
         folder, pattern = self.root / _PARTS[name][0], re.compile(_PARTS[name][1])
 
         def open_part() -> Part:
-            config = read_json(required(folder / "config.json"))
+            config = read_config(required(folder / "config.json"))
             files = find_shards(folder, lambda key: bool(pattern.match(key)))
             tensors = {key: stored for file in files for key, stored in file.header().tensors.items()}
             if not any(map(pattern.match, tensors)):
@@ -120,7 +124,9 @@ class Model:
         return [required(folder / "tokenizer_config.json"), *found.values()]
 
     def processor_config(self) -> Path:
-        return required(self.root / "processor" / "preprocessor_config.json")
+        file = required(self.root / "processor" / "preprocessor_config.json")
+        read_config(file)
+        return file
 
     def _open(self, location: Location) -> TransformerSource:
         return open_transformer(location, self.settings.qkv_order)

@@ -25,7 +25,7 @@ stages:
     reads: {plan: plan, engine: engine, log: log, model: load, prompt: encode_prompt, keyframes: encode_keyframes}
   save_latents:
     _target_: pipelines.stages.latents.save_latents
-    reads: {log: log, latents: denoise}
+    reads: {settings: settings, log: log, latents: denoise}
   decode_audio:
     _target_: pipelines.stages.decoding.decode_audio
     reads: {plan: plan, engine: engine, latents: save_latents}

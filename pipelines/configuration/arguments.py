@@ -13,15 +13,13 @@ from hydra.core.override_parser.types import QuotedString
 from hydra.errors import HydraException
 
 from components.errors import RequestError
-from components.files import decode_text
-from pipelines.configuration.overrides import key_of, quoted
+from components.files import decode_text, user_path
+from pipelines.configuration.overrides import key_of, quoted, readable
 from pipelines.request import MAX_PROMPT_FILE_BYTES
 
 _TEXT_KEYS = re.compile(r"prompt|model\.(keyframe_)?prompt|logger\.(project|entity)|pipeline\.remove")
-_FOLDER_KEYS = re.compile(r"output_dir|cache_dir")
-_PATH_KEYS = re.compile(
-    r"prompt_file|(first|last)_frame|replay|model\.(path|transformer)|adapter(\.layers\.\d+)?\.path"
-)
+_FOLDER_KEYS = re.compile(r"output_dir|cache_dir|replay")
+_PATH_KEYS = re.compile(r"prompt_file|(first|last)_frame|model\.(path|transformer)|adapter(\.layers\.\d+)?\.path")
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,8 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
 
     overrides = [*parsed.overrides, *_adapter_aliases(parsed.adapter_path, parsed.adapter_strength, parsed.overrides)]
     overrides = [_protect(override, parsed.multirun) for override in overrides]
-    if (piped := f"prompt_file={quoted('-')}") in overrides and "prompt" not in map(key_of, overrides):
-        overrides[overrides.index(piped)] = f"prompt={quoted(_read_standard_input())}"
+    if "prompt" not in map(key_of, overrides):
+        overrides = [_with_piped_prompt(override) for override in overrides]
     return Arguments(overrides, parsed.multirun, parsed.config_dir, parsed.cfg is not None, parsed.help)
 
 
@@ -93,13 +91,22 @@ def _unwrap(value: str) -> str | None:
 
 def _exists(path: str) -> bool:
     try:
-        return Path(path).expanduser().exists()
-    except (OSError, RuntimeError):  # a long list is too long for a file name
+        return user_path(path).exists()
+    except OSError:  # a long list is too long for a file name
         return False
 
 
-def _read_standard_input() -> str:
-    data = sys.stdin.buffer.read(MAX_PROMPT_FILE_BYTES + 1)
+def _with_piped_prompt(override: str) -> str:
+    """A pipe can be read only once, and a sweep reads its prompt file for every job."""
+    key, _, path = readable(override).partition("=")
+    if key != "prompt_file" or not (path == "-" or (_exists(path) and user_path(path).is_fifo())):
+        return override
+    data = sys.stdin.buffer.read(MAX_PROMPT_FILE_BYTES + 1) if path == "-" else _read_pipe(user_path(path))
     if len(data) > MAX_PROMPT_FILE_BYTES:
-        raise RequestError(f"The prompt on standard input is past the limit of {MAX_PROMPT_FILE_BYTES:,} bytes.")
-    return decode_text(data, "Standard input").removesuffix("\n")
+        raise RequestError(f"The piped prompt is past the limit of {MAX_PROMPT_FILE_BYTES:,} bytes.")
+    return "prompt=" + quoted(decode_text(data, "The piped prompt").removesuffix("\n"))
+
+
+def _read_pipe(path: Path) -> bytes:
+    with path.open("rb") as pipe:
+        return pipe.read(MAX_PROMPT_FILE_BYTES + 1)

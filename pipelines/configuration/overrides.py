@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 ROOT = Path(__file__).resolve().parents[2]
 GROUPS = ("hardware", "model", "adapter", "quantization", "scheduler", "vsa", "pipeline", "logger", "experiment")
+INTERNAL_KEYS = ("_target_", "needs", "stages", "task")
 
 _PLAIN_WORD = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z][a-z0-9_]*", re.ASCII)
 _TEXT_CALL = re.compile(r""""?\$\{text:'([^']*)'\}"?""")
@@ -52,7 +53,7 @@ def to_override(key: str, value: object, interpolations: bool = False) -> str:
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The values that a user can set, by dotted key. Where the code lives is not one of them."""
     for key, value in config.items():
-        if key in ("_target_", "needs", "stages", "task"):
+        if key in INTERNAL_KEYS:
             continue
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")

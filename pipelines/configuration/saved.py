@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from components.errors import RequestError
-from components.files import MAX_JSON_BYTES, read_text, write_text
+from components.files import MAX_JSON_BYTES, read_text, user_path, write_text
 from components.weights.cache import cache_key
 from pipelines.configuration.overrides import GROUPS, flatten, key_of, literal, readable, to_override
 from pipelines.configuration.settings import Settings
@@ -43,8 +43,8 @@ def pinned_config(settings: Settings, request: Request) -> dict[str, Any]:
     layers = config["adapter"].get("layers", [config["adapter"]])
     paths += [(node, "path", layer.path) for node, layer in zip(layers, settings.adapters, strict=True)]
     for node, key, path in paths:
-        if path and not readable(node[key]).startswith("${") and Path(path).expanduser().exists():
-            node[key] = literal(str(Path(path).expanduser().absolute()))
+        if path and not readable(node[key]).startswith("${") and user_path(path).exists():
+            node[key] = literal(str(user_path(path)))
     return config
 
 
@@ -86,7 +86,11 @@ def with_replay(overrides: Sequence[str]) -> list[str]:
         if decoding:
             raise RequestError("pipeline=decode needs the folder of the run to finish: give it as output_dir.")
         return list(overrides)
-    folder = Path(str(source)).expanduser().absolute()
+    if given.get("experiment", "null") != "null":
+        raise RequestError(
+            "A replay's recorded settings would override the experiment. Name the groups to change instead."
+        )
+    folder = user_path(str(source))
     recorded = {**_recorded(folder), "replay": literal(str(folder))}
 
     def is_superseded(key: str) -> bool:

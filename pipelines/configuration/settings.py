@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from typing import Any, Literal
 
 import platformdirs
@@ -17,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from components.backend import WeightFormat
 from components.errors import RequestError
+from components.files import user_path
 from components.h3.attention import AttentionPolicy
 from components.h3.schedule import Scheduler
 from components.hardware import Hardware
@@ -51,7 +51,7 @@ class RunSettings:
     @property
     def cache(self) -> Cache:
         folder = self.cache_dir or os.environ.get("H3RUN_CACHE_DIR") or platformdirs.user_cache_dir("h3run")
-        return Cache(Path(folder).expanduser().absolute())
+        return Cache(user_path(folder))
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ def plan_fields(plan: Plan, memory: MemoryPlan) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "estimated_memory_bytes": {stage: need._asdict() for stage, need in memory.needs.items()},
         "available_memory_bytes": memory.available._asdict(),
+        "revisions": _revisions(plan),
         "downloads": {str(file): size for file, size in _downloads(plan).items()},
     }
     if denoising := plan.denoising:
@@ -125,3 +126,9 @@ def _downloads(plan: Plan) -> dict[Location, int]:
     source = plan.denoising and plan.denoising.source
     converted = bool(source and plan.settings.run.cache.was_converted(source.location))
     return plan.downloads(with_transformer=not converted or plan.settings.model.download_again)
+
+
+def _revisions(plan: Plan) -> dict[str, str]:
+    own = plan.denoising
+    locations = [plan.model.root, *([own.source.location, *(adapter.file for adapter in own.adapters)] if own else [])]
+    return {place.repository: place.commit for place in locations if place.repository and place.commit}

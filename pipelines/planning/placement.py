@@ -11,7 +11,9 @@ from components.tracking.memory import host_memory_limit
 from pipelines.planning.memory import Holdings, LargeModel, Need, estimate
 from pipelines.planning.plan import Plan
 
-HEADROOM = 0.9  # the estimates leave out fragmentation and the frameworks' workspaces
+# The share of memory that a plan aims to stay within. The estimates leave out fragmentation and the frameworks'
+# workspaces, and a Mac also runs its owner's other programs.
+COMFORTABLE_SHARE = {"cpu": 0.9, "cuda": 0.9, "metal": 0.8}
 
 # The relative time that a holding adds to a request, from the bytes that it moves and how often it moves them.
 _COSTS: dict[LargeModel, dict[Holding, int]] = {
@@ -62,7 +64,7 @@ def plan_memory(plan: Plan, device_bytes: int | None, reuse: bool) -> MemoryPlan
     ]
     arrangements.sort(key=lambda holdings: sum(_COSTS[model].get(held, 0) for model, held in holdings.items()))
     candidates = [MemoryPlan(holdings, estimate(plan, holdings, reuse), available) for holdings in arrangements]
-    return min(candidates, key=lambda candidate: max(candidate.share_used(), HEADROOM))
+    return min(candidates, key=lambda candidate: max(candidate.share_used(), COMFORTABLE_SHARE[hardware.device]))
 
 
 def _options(model: LargeModel, hardware: Hardware, reuse: bool) -> list[Holding]:

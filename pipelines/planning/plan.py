@@ -76,6 +76,8 @@ def make_plan(settings: Settings, request: Request, offline: bool) -> Plan:
         names += ["text", "vision", "picture_encoder"] if request.keyframes else ["text"]
         if not model.released:
             model.tokenizer_files()
+        if not model.released and request.keyframes:
+            model.processor_config()
         if len(request.prompt.encode()) > MAX_PROMPT_TOKENS:  # a token is at least a byte, so most need no counting
             from components.tokenizer import tokenize_text
 

@@ -1,6 +1,5 @@
 """A run's latents on disk. They are saved before decoding, so that no later fault costs the denoising."""
 
-import shlex
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,10 @@ from components.files import atomic
 from components.h3.layout import Floats
 from components.weights.header import Part, read_header
 from pipelines.configuration.saved import save_config
+from pipelines.configuration.settings import Settings
 from pipelines.log import Log
 from pipelines.planning.plan import Plan
-from pipelines.run_folder import LATENTS, program
+from pipelines.run_folder import LATENTS, finishing_command
 
 FORMAT_VERSION = "1"
 
@@ -25,16 +25,14 @@ class Latents:
     audio: Floats  # [2, 32, A]
 
 
-def save_latents(log: Log, latents: Latents) -> Latents:
+def save_latents(settings: Settings, log: Log, latents: Latents) -> Latents:
     try:
         _write(log.folder, latents)
     except ResourceError as error:
         rescue = Path(tempfile.mkdtemp(prefix="h3run-rescued-"))
         _write(rescue, latents)
         save_config(rescue, log.config_files)
-        command = (
-            f"{program()} pipeline=decode {shlex.quote(f'replay={rescue}')} {shlex.quote(f'output_dir={log.folder}')}"
-        )
+        command = finishing_command(log.folder, settings.config_dir, saved_in=rescue)
         raise ResourceError(f"{error} The latents are saved in {rescue}. To finish the run: {command}") from error
     return latents
 

@@ -121,7 +121,7 @@ def _report_adapters(plan: Plan, log: Log, reports: list[dict[str, Any]]) -> Non
             scale = f"{scales[0]:g}" if len(scales) == 1 else f"{scales[0]:g} to {scales[-1]:g}"
             details.append(f"scale {scale} from {adapter.scale_source}")
         if report["kept_if_merged"] is not None:
-            details.append(f"a merge keeps {report['kept_if_merged']:.0%} of the update")
+            details.append(f"a merge keeps {min(report['kept_if_merged'], 1):.0%} of the update")
         if report["branched_matrices"]:
             details.append(f"{report['branched_matrices']} matrices take it as a run-time branch")
         log.note(f"{adapter.file.name}: {'; '.join(details)}.")

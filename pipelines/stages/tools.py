@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from components.errors import RequestError
-from components.files import format_bytes
+from components.files import format_bytes, user_path
 from components.weights.cache import Entry
 from pipelines.configuration.settings import Settings
 from pipelines.log import Log
@@ -43,7 +43,7 @@ def manage_cache(settings: Settings, log: Log, remove: str | None) -> None:
 
 
 def rebuild_report(settings: Settings, log: Log) -> None:
-    folder = Path(settings.run.output_dir or "").expanduser().absolute()
+    folder = user_path(settings.run.output_dir or "")
     if not settings.run.output_dir or not any(folder.glob("*/result.json")):
         raise RequestError("pipeline=report needs output_dir=<a sweep's folder, or any folder of runs>.")
     log.fields |= summarize_sweep(folder, show=settings.run.progress == "bar")

@@ -182,6 +182,11 @@ def test_rounding_and_untrained_sizes_are_announced():
     assert len(request_of("model=minimax_h3", "frames=22", "width=64", "height=64").warnings) == 2
 
 
+def test_replacing_a_presets_option_drops_that_options_keys():
+    chosen = typed("experiment=telefuser_turbo", "vsa=dense", "adapter=none")
+    assert (chosen.attention.name, chosen.adapters, chosen.quantization.name) == ("dense", (), "fp8")
+
+
 def test_telefusers_flags():
     (layer,) = typed("--lora-path", "my lora (1).safetensors", "--adapter-strength=0.5").adapters
     assert (layer.path, layer.strength, layer.recipe) == ("my lora (1).safetensors", 0.5, None)
@@ -218,6 +223,10 @@ def test_telefusers_flags():
         ([os.fsdecode(b"prompt=\xff")], "not valid UTF-8"),
         (["prompt=" + "a" * 300_000], "past the limit"),
         (["first_frame=absent.jpg"], "absent.jpg"),
+        (["first_frame=~photo.jpg"], "~photo.jpg"),
+        (["experiment=fastest", "vsa=dense", "+vsa.tau=1"], "no setting 'vsa.tau'"),
+        (["replay=somewhere", "experiment=fastest"], "override the experiment"),
+        (["hardware.placement=staged", "hardware.placement.vae=staged"], "all three"),
         (["pipeline=decode"], "output_dir"),
     ],
     ids=lambda value: str(value)[:30],

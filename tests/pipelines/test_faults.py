@@ -1,6 +1,7 @@
 """Nothing is lost, and each failure says what to do."""
 
 import errno
+import json
 import logging
 import os
 import shlex
@@ -123,6 +124,30 @@ def test_nan_in_the_sound_keeps_the_picture_and_the_latents(run, tmp_path, monke
 def test_an_unreadable_picture_is_refused_before_the_weights_are_looked_at(tmp_path):
     (tmp_path / "photo.jpg").write_text("not a picture")
     assert "photo.jpg" in Runner(tmp_path, tmp_path / "absent").refusal(last_frame=tmp_path / "photo.jpg")
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("vae/config.json", {"decoder_num_layers": "2"}, "decoder_num_layers in quotes"),
+        ("audio_vae/config.json", {"latents_mean": [0.0]}, "32 numbers as latents_mean"),
+        ("processor/preprocessor_config.json", {"patch_size": None}, "patch_size as 16"),
+        ("fastvideo_inference.json", {"transformer_forwards": 9}, "transformer_forwards must be 8"),
+        ("fastvideo_inference.json", {"dmd_denoising_steps": ["999"] * 8}, "whole numbers"),
+        ("fastvideo_inference.json", {"pdd_steps": 32}, "PDD"),
+        (
+            "text_encoder/model.safetensors.index.json",
+            {"weight_map": {"model.language_model.embed_tokens.weight": "../x"}},
+            "inside its folder",
+        ),
+    ],
+)
+def test_a_slip_in_a_hand_edited_file_is_named_while_planning(student_model, tmp_path, file, change, message):
+    path = shutil.copytree(student_model, tmp_path / "model") / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | change).replace(",", ",\r\n"), encoding="utf-16")
+    refusal = Runner(tmp_path, tmp_path / "model").refusal(dry_run=True, first_frame=picture(tmp_path / "p.png"))
+    assert message in refusal
+    assert str(path) in refusal
 
 
 def test_a_moved_run_replays_to_the_same_latents(run, base_model, tmp_path, monkeypatch):

@@ -58,9 +58,9 @@ def test_a_24_gb_card_gets_a_plan_that_fits(quantization, frames):
     assert peak(record, "device") < 22 * GIB
 
 
-@pytest.mark.parametrize("pipeline", ["generate", "convert"])
-def test_a_36_gb_mac_holds_v2_with_a_first_frame(tmp_path, pipeline):
-    record = plan(hardware="apple_silicon", first_frame=picture(tmp_path / "p.png", 832, 480), pipeline=pipeline)
+@pytest.mark.parametrize("task", [{}, {"pipeline": "convert"}, {"keep_loaded": True}])
+def test_a_36_gb_mac_holds_v2_with_a_first_frame(tmp_path, task):
+    record = plan(hardware="apple_silicon", first_frame=picture(tmp_path / "p.png", 832, 480), **task)
     assert (record["width"], record["height"], record["frames"]) == (832, 480, 124)
     assert record["sigmas"]["video"] == FASTH3_V2.video_sigmas
     assert record["resolved"]["placement"]["transformer"] == "staged"

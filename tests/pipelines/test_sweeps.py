@@ -36,7 +36,7 @@ def argv(base_model, tmp_path):
 @pytest.fixture
 def sweep(argv, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-    return lambda *own: run_sweep(Composer(), parse_arguments(argv(*own)).overrides)
+    return lambda *own: run_sweep(Composer(), parse_arguments(argv(*own)).overrides, lambda folder: None)
 
 
 def summary(folder):
@@ -90,6 +90,23 @@ def test_a_mistake_in_any_job_stops_the_sweep_before_the_first(sweep, tmp_path):
     with pytest.raises(RequestError, match="Did you mean fp8"):
         sweep("quantization=none,fp9")
     assert not (tmp_path / "sweep").exists()
+
+
+def test_a_key_applies_to_the_jobs_whose_option_has_it(sweep, base_model, tmp_path):
+    file = plain_lora(tmp_path / "a.safetensors", random_pairs(transformer_tensors(base_model)))
+    assert sweep("adapter=none,lora,none", f"adapter.path={file}")["status"] == "ok"
+    before, during, after = (latents_of(tmp_path / "sweep" / number) for number in "012")
+    assert identical(before, after)
+    assert not identical(before, during)
+
+
+def test_a_piped_prompt_reaches_every_job():
+    reader, writer = os.pipe()
+    os.write(writer, b"from a pipe\n")
+    os.close(writer)
+    words = ["-m", "seed=1,2", f"prompt_file=/dev/fd/{reader}"]
+    jobs = Composer().expand(parse_arguments(words).overrides)
+    assert [Composer().settings(job).request.prompt for job in jobs] == ["from a pipe"] * 2
 
 
 def test_each_job_reports_its_own_peak(sweep):

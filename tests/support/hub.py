@@ -19,13 +19,21 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, send_body):
         hub = self.server
-        repository, name = re.fullmatch(r"/(.+?/.+?)/resolve/[^/]+/(.*)", unquote(self.path)).groups()
+        path, _, on_storage = self.path.partition("?")
+        repository, name = re.fullmatch(r"/(.+?/.+?)/resolve/[^/]+/(.*)", unquote(path)).groups()
+        if re.fullmatch(hub.unavailable, name):
+            hub.refused += 1
+            return self.reply(503, {})
         if repository not in hub.repositories:
             return self.reply(401, {"X-Error-Code": "GatedRepo" if "gated" in repository else "RepoNotFound"})
         if not (file := hub.repositories[repository] / name).is_file():
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         data = file.read_bytes()
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if name.endswith(".safetensors") and not on_storage:  # as the hub sends weights to another host
+            storage = f"http://localhost:{hub.server_port}{self.path}?storage"
+            linked = {"X-Linked-Etag": headers["ETag"], "X-Linked-Size": len(data), "Location": storage}
+            return self.reply(302, {"X-Repo-Commit": COMMIT, **linked})
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         start, stop = (int(span[1]), int(span[2] or len(data)) + 1) if span else (0, len(data))
         body = data[start:stop]
@@ -53,6 +61,7 @@ def serve(repositories):
     """`sent` counts the bytes downloaded of each file, and `cut_off_at` drops a file's connection at an offset."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.repositories, hub.sent, hub.cut_off_at = repositories, {}, {}
+        hub.unavailable, hub.refused = "", 0  # a pattern of names that get a 503, and how many did
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
         yield hub

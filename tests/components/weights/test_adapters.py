@@ -93,7 +93,7 @@ def test_a_stack_of_mixed_ranks_and_spellings(run, base_model, weights, tmp_path
         {"path": write_dialect(tmp_path, "diffsynth", first), "strength": 0.5, "mode": mode},
         {"path": plain_lora(tmp_path / "it's b, (1).safetensors", second), "strength": -2},
     ]
-    result = run(hardware=hardware, adapter="stack", adapter__layers=layers)
+    result = run(hardware=hardware, adapter="stack", adapter__layers=layers, hardware__placement="streamed")
     pipeline = oracle.load_pipeline(base_model, merged(merged(weights, first, 0.5), second, -2))
     assert distance_from_clip(latents_of(result), oracle.generate(pipeline, SMALL)) < 1e-4
     assert [adapter["mode"] for adapter in result.record["adapters"]] == [mode, "merge"]

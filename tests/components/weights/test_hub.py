@@ -3,6 +3,7 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
+from components.weights import download
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs
 from tests.support.hub import COMMIT, serve
@@ -12,9 +13,10 @@ VISION_SHARD, UNUSED_SHARD = (f"text_encoder/model-0000{n}-of-00004.safetensors"
 
 
 @pytest.fixture
-def hub(base_model, tmp_path, monkeypatch):
+def hub(base_model, student_model, tmp_path, monkeypatch):
     (tmp_path / "loras").mkdir()
-    with serve({"acme/h3": base_model, "acme/loras": tmp_path / "loras"}) as server:
+    monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
+    with serve({"acme/h3": base_model, "acme/student": student_model, "acme/loras": tmp_path / "loras"}) as server:
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -77,11 +79,12 @@ def test_a_converted_model_runs_without_its_source(hub, from_hub, run, tmp_path,
     for file in source.iterdir():
         file.resolve().unlink()
     shutil.rmtree(source)
+    (tmp_path / "hub/models--acme--h3/refs/main").write_text("d1" * 20)  # as another tool's download would
     hub.sent.clear()
 
     request = {"quantization": "fp8", "first_frame": picture(tmp_path / "first.png")}
     result = from_hub(**request)
-    assert result.record["weight_cache"]["hit"]
+    assert (result.record["weight_cache"]["hit"], result.record["revisions"]) == (True, {"acme/h3": COMMIT})
     assert identical(latents_of(result), run.latents(**request))
     message = from_hub.refusal("resource", scheduler__steps=3, **request)
     assert "diffusion_pytorch_model-00001-of" in message
@@ -93,3 +96,26 @@ def test_gated_and_missing_repositories(from_hub):
     assert "Accept its licence" in from_hub.refusal("resource", model__path="acme/gated")
     assert "Check the spelling" in from_hub.refusal("resource", model__path="acme/absent")
     assert "does not exist" in from_hub.refusal("resource", adapter="lora", adapter__path="loras2/typo.safetensors")
+
+
+def test_a_student_shares_the_base_models_downloads(hub, from_hub):
+    from_hub()
+    hub.sent.clear()
+    from_hub(model__path="acme/student")
+    assert weights_sent(hub) == {"transformer/diffusion_pytorch_model.safetensors"}
+
+
+def test_a_sidecar_that_cannot_be_fetched_is_not_taken_for_absent(hub, from_hub):
+    hub.unavailable = "fastvideo_inference.json"
+    assert "Cannot fetch acme/student/fastvideo_inference.json" in from_hub.refusal(
+        "resource", model__path="acme/student"
+    )
+
+
+def test_another_tools_complete_download_needs_no_hub(hub, from_hub, run, base_model, tmp_path):
+    shutil.copytree(base_model, tmp_path / "hub/models--acme--h3/snapshots" / COMMIT)
+    (tmp_path / "hub/models--acme--h3/refs").mkdir()
+    (tmp_path / "hub/models--acme--h3/refs/main").write_text(COMMIT)
+    hub.unavailable = ".*"
+    assert identical(from_hub.latents(), run.latents())
+    assert hub.refused == 1
