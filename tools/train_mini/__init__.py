@@ -1,0 +1,1 @@
+"""The recipe for the small checkpoints and adapters in bundled/."""
