@@ -4,8 +4,10 @@ import sys
 
 
 def main() -> int:
-    from pipelines.command_line import Command
-
+    try:
+        from pipelines.command_line import Command
+    except KeyboardInterrupt:  # before the command has its own handler
+        return 130
     return Command(sys.argv[1:]).run()
 
 
