@@ -35,7 +35,7 @@ class Plan:
 def orthogonalized(matrix: Tensor) -> Tensor:
     """Muon's Newton-Schulz iteration, scaled to the size of a typical Adam update."""
     tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).bfloat16()
+    x: Tensor = (matrix.T if tall else matrix).bfloat16()
     x = x / (x.norm() + 1e-12)
     for _ in range(5):
         gram = x @ x.T
