@@ -49,11 +49,11 @@ def test_wrong_wiring(reads, message):
 
 
 def test_a_stage_is_added_in_config_alone(run, tmp_path, monkeypatch):
-    (tmp_path / "my_stages.py").write_text(
+    (tmp_path / "counting_stages.py").write_text(
         "def count(log, latents, unit):\n    log.note(f'{latents.video.size} {unit}')\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    stage = {"_target_": "my_stages.count", "reads": {"log": "log", "latents": "denoise"}, "unit": "values"}
+    stage = {"_target_": "counting_stages.count", "reads": {"log": "log", "latents": "denoise"}, "unit": "values"}
     record = run(**{"+pipeline.stages.count": stage}).record
     assert f"{24 * 7 * 4 * 6} values" in record["notes"]
     assert "count" in record["seconds"]
