@@ -1,6 +1,9 @@
 """Linear layers over unquantized weights, and the run-time adapter branch that any layer can carry."""
 
+import platform
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -10,8 +13,14 @@ from torch import Tensor
 from components.backend import WeightFormat, Weights
 from components.torch_backend.passes import Passes, Rows
 
-# F.linear gives float32 to MKL, which reaches only half of oneDNN's rate on AMD processors with AVX-512.
-HAS_AVX512_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch._C._has_mkldnn
+
+@cache
+def onednn_is_faster() -> bool:
+    """F.linear gives float32 to MKL, which beats oneDNN on Intel but has half its rate on AMD with AVX-512."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch._C._has_mkldnn:
+        return False
+    info = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
 
 
 class Linear(Protocol):
@@ -37,7 +46,7 @@ class DenseLinear:
 
     def __call__(self, x: Rows) -> Tensor:
         assert isinstance(x, Tensor)
-        if HAS_AVX512_ONEDNN and x.is_cpu and x.dtype == torch.float32:
+        if x.is_cpu and x.dtype == torch.float32 and onednn_is_faster():
             y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, None, "none", [], "")
             return y
         return F.linear(x, self.weight)

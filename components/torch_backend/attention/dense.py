@@ -20,8 +20,18 @@ class Attention(Protocol):
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.is_cpu:
+        return _sdpa_by_head(q, k, v)
     q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).contiguous()
+
+
+def _sdpa_by_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A CPU reads the keys again for every few queries, and is faster at it when they lie side by side."""
+    out = q.new_empty(q.shape)
+    for head in range(q.shape[1]):
+        out[:, head] = F.scaled_dot_product_attention(*(x[:, head].contiguous()[None, None] for x in (q, k, v)))[0, 0]
+    return out
 
 
 @dataclass(frozen=True)

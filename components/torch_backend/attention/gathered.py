@@ -1,23 +1,19 @@
-"""Block-sparse attention in stock PyTorch: the rows that a few query tiles read are gathered for one fused SDPA."""
+"""Block-sparse attention in stock PyTorch: the rows that a few query tiles read are gathered, and no others."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from components.h3.tiles import TILE_ROWS, Tiles
+from components.torch_backend.attention.gathered_rows import attend_fused, attend_in_pieces
 from components.torch_backend.attention.tiled import Route, add_gated_, tile_of_row
 
-# Keys gathered at once: a CPU wants them to stay in its cache, and a GPU wants few launches.
-CPU_CHUNK_ELEMENTS = 2**21
-GPU_CHUNK_ELEMENTS = 2**27
+CPU_TILES_A_THREAD = 4
+GPU_CHUNK_ELEMENTS = 2**27  # keys gathered at once
 KEY_ALIGNMENT = 16  # CUDA's fused attention copies a bias whose rows are not aligned
-# Not cuDNN, which builds a plan for each shape, and nearly every chunk has a new one.
-BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Runs(NamedTuple):
@@ -33,11 +29,10 @@ class Runs(NamedTuple):
 class GatheredReader:
     """How much to gather depends on the data, so on a GPU each head waits once for the device."""
 
-    name = "gathered sdpa"
-
     def __init__(self, tiles: Tiles, device: torch.device) -> None:
         self.tiles, self.device = tiles, device
-        self.chunk_elements = CPU_CHUNK_ELEMENTS if device.type == "cpu" else GPU_CHUNK_ELEMENTS
+        self.name = "gathered products" if device.type == "cpu" else "gathered sdpa"
+        self.attend_rows = attend_in_pieces if device.type == "cpu" else attend_fused
         self.starts, self.sizes = (torch.from_numpy(x).to(device) for x in (tiles.starts, tiles.sizes))
         self.tile_of_row = tile_of_row(tiles, device)
         self.tiles_by_size = {int(size): np.flatnonzero(tiles.sizes == size) for size in np.unique(tiles.sizes)}
@@ -57,7 +52,7 @@ class GatheredReader:
             runs = self._runs(k[:, head], v[:, head], route, head)
             for tiles, size, width in self._chunks(runs, route):
                 rows = self._rows_of(tiles, size)
-                out[rows, head] = _attend_gathered(q[rows, head], runs, tiles, width)
+                out[rows, head] = self.attend_rows(q[rows, head], runs.keys, runs.values, *_packed(runs, tiles, width))
         if route.gated is not None:
             add_gated_(out, route.gated, self.tile_of_row)
         return out
@@ -90,21 +85,22 @@ class GatheredReader:
             tiles, done = torch.from_numpy(members).to(self.device), 0
             while done < len(members):
                 width = -(-int(widths[members[done]]) // KEY_ALIGNMENT) * KEY_ALIGNMENT
-                count = max(1, self.chunk_elements // (width * runs.keys.shape[1]))
+                count = self._tiles_at_once(width * runs.keys.shape[1])
                 yield tiles[done : done + count], size, width
                 done += count
 
+    def _tiles_at_once(self, key_elements: int) -> int:
+        if self.device.type == "cpu":
+            return CPU_TILES_A_THREAD * torch.get_num_threads()
+        return max(1, GPU_CHUNK_ELEMENTS // key_elements)
 
-def _attend_gathered(q: Tensor, runs: Runs, tiles: Tensor, width: int) -> Tensor:
-    """`q` is [tiles, size, head_dim]. Each tile's keys are packed at the front of `width` places."""
+
+def _packed(runs: Runs, tiles: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The rows that each tile reads, at the front of `width` places, and each place's bias."""
     packed_ends = (runs.reads[tiles] * runs.sizes).cumsum(1)
-    places = torch.arange(width, device=q.device).repeat(len(tiles), 1)
+    places = torch.arange(width, device=tiles.device).repeat(len(tiles), 1)
     is_padding = places >= packed_ends[:, -1:]
     places.masked_fill_(is_padding, 0)
     run = torch.searchsorted(packed_ends, places, right=True)
-    rows = (places + (runs.sizes.cumsum(0) - packed_ends).gather(1, run)).flatten()
-
-    keys, values = (x.index_select(0, rows).view(len(tiles), 1, width, -1) for x in (runs.keys, runs.values))
-    bias = runs.bias.index_select(0, rows).view_as(places).masked_fill_(is_padding, -torch.inf)
-    with sdpa_kernel(BACKENDS):
-        return F.scaled_dot_product_attention(q[:, None], keys, values, bias[:, None, None])[:, 0]
+    rows = places + (runs.sizes.cumsum(0) - packed_ends).gather(1, run)
+    return rows, runs.bias.index_select(0, rows.flatten()).view_as(rows).masked_fill_(is_padding, -torch.inf)
