@@ -28,7 +28,7 @@ class WeightFormat(Protocol):
     """How a block's matrices are stored. Its back end also asks it for the layers that multiply by them."""
 
     def pack(self, weight: Tensor) -> Weights:
-        """Round some float32 rows of a matrix. The parts of consecutive runs of rows are joined along axis 0."""
+        """Round some float32 rows of a matrix. Each part has one entry along axis 0 for each row."""
 
     def unpack(self, parts: Weights) -> Tensor:
         """The float32 values that the parts stand for."""

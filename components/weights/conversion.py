@@ -92,9 +92,17 @@ class Converter:
         merged, branched = self._decide(name, tensor)
         if self.as_arrived:
             return self._arrived(name, tensor) | self._branch(tensor, branched)
-        chunks = [self.weight_format.pack(tensor.sum(rows, merged)) for rows in tensor.row_chunks()]
-        packed = {key: torch.cat([chunk[key] for chunk in chunks]).cpu() for key in chunks[0]}
-        return packed | self._branch(tensor, branched)
+        return self._packed(tensor, merged) | self._branch(tensor, branched)
+
+    def _packed(self, tensor: MergedTensor, factors: Sequence[Factors]) -> Weights:
+        """Filled in place: chunks kept for a later join would scatter among the temporaries and pin their memory."""
+        packed: Weights = {}
+        for rows in tensor.row_chunks():
+            for key, part in self.weight_format.pack(tensor.sum(rows, factors)).items():
+                if key not in packed:
+                    packed[key] = part.new_empty(tensor.shape[0], *part.shape[1:])
+                packed[key][rows[0] : rows[-1] + 1] = part
+        return {key: whole.cpu() for key, whole in packed.items()}
 
     def _decide(self, name: str, tensor: MergedTensor) -> tuple[list[Factors], list[Factors]]:
         """The pairs to merge, and those to branch."""

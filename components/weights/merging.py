@@ -53,7 +53,16 @@ class MergedTensor:
         return found[0] if len(found) == 1 else torch.cat(found)
 
     def update(self, rows: Indices, factors: Sequence[Factors]) -> Tensor:
-        total = self._zeros(rows)
+        return self._add_updates(self._zeros(rows), rows, factors)
+
+    def sum(self, rows: Indices, factors: Sequence[Factors] | None = None) -> Tensor:
+        """The base, the deltas, and those pairs that are given (by default all)."""
+        return self._add_updates(self.base(rows), rows, self.factors if factors is None else factors)
+
+    def whole(self) -> Tensor:
+        return self.sum(np.arange(self.shape[0]))
+
+    def _add_updates(self, total: Tensor, rows: Indices, factors: Sequence[Factors]) -> Tensor:
         for pair in factors:
             span, own_rows = pair.rows.select(rows)
             if len(own_rows):
@@ -62,14 +71,6 @@ class MergedTensor:
             for span, block in self._read(delta, rows):
                 total[span].add_(block, alpha=strength)
         return total
-
-    def sum(self, rows: Indices, factors: Sequence[Factors] | None = None) -> Tensor:
-        """The base, the deltas, and those pairs that are given (by default all)."""
-        factors = self.factors if factors is None else factors
-        return self.base(rows).add_(self.update(rows, factors)) if factors or self.deltas else self.base(rows)
-
-    def whole(self) -> Tensor:
-        return self.sum(np.arange(self.shape[0]))
 
     def _zeros(self, rows: Indices) -> Tensor:
         return torch.zeros(len(rows), *self.shape[1:], device=self.device)
