@@ -1,5 +1,6 @@
 """The element-wise passes between a block's products, in stock PyTorch. Fused kernels are checked against these."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ MIN_AMAX = 1e-12  # keeps an all-zero row finite
 # Rows go a chunk at a time, which keeps the float32 temporaries in a CPU's cache, and small on a GPU.
 CPU_CHUNK_ELEMENTS = 2**18
 GPU_CHUNK_ELEMENTS = 2**26
+CPU_LAYER_ROWS = 1024
 
 
 class Fp8Rows(NamedTuple):
@@ -84,6 +86,13 @@ class Passes:
     def gated_add_(self, x: Tensor, update: Tensor, gate: Tensor, slots: RowSlots) -> None:
         for start, stop, slot in slots.runs:
             x[start:stop].addcmul_(update[start:stop], gate[slot].to(x.dtype))
+
+
+def by_rows(layers: Callable[[Rows], Tensor], x: Rows) -> Tensor:
+    """`layers(x)`. A CPU takes some rows at a time, because it must fault in every page of a large temporary."""
+    if isinstance(x, Fp8Rows) or not x.is_cpu:
+        return layers(x)
+    return torch.cat([layers(rows) for rows in x.split(CPU_LAYER_ROWS)])
 
 
 def empty_rows(x: Tensor, width: int, fp8: bool) -> Rows:

@@ -16,7 +16,7 @@ from components.torch_backend.attention.dense import Attention, DenseAttention
 from components.torch_backend.layers import Layers, to_device
 from components.torch_backend.linear import TorchFormat, build_linear
 from components.torch_backend.operations import Operations
-from components.torch_backend.passes import Rows, RowSlots
+from components.torch_backend.passes import RowSlots, by_rows
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Block:
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation
         add_, slots = self.passes.gated_add_, sequence.slots
         add_(x, self.out(self._attend(x, shift1, scale1, sequence, step, index)), gate1, slots)
-        add_(x, self.fc2(self._expand(x, shift2, scale2, sequence)), gate2, slots)
+        add_(x, self._feed_forward(x, shift2, scale2, sequence), gate2, slots)
 
     def _attend(self, x: Tensor, shift: Tensor, scale: Tensor, sequence: Sequence, step: int, index: int) -> Tensor:
         config, passes = self.config, self.passes
@@ -58,10 +58,10 @@ class Block:
         passes.norm_rotate_(k, self.k_norm, sequence.cos, sequence.sin, config.qk_norm_eps)
         return sequence.attention(q, k, v, gate, step, index).flatten(1)
 
-    def _expand(self, x: Tensor, shift: Tensor, scale: Tensor, sequence: Sequence) -> Rows:
+    def _feed_forward(self, x: Tensor, shift: Tensor, scale: Tensor, sequence: Sequence) -> Tensor:
         scale = self.norm2 * (1 + scale)
         h = self.passes.norm_modulate(x, scale, shift, sequence.slots, self.config.norm_eps, self.fc1.takes_fp8)
-        return self.passes.swiglu(self.fc1(h), self.fc2.takes_fp8)
+        return by_rows(lambda rows: self.fc2(self.passes.swiglu(self.fc1(rows), self.fc2.takes_fp8)), h)
 
 
 class Transformer:

@@ -11,7 +11,7 @@ from components.h3.tiles import TILE_ROWS, Tiles
 from components.torch_backend.attention.gathered_rows import attend_fused, attend_in_pieces
 from components.torch_backend.attention.tiled import Route, add_gated_, tile_of_row
 
-CPU_TILES_A_THREAD = 4
+CPU_TILES_A_THREAD = 3
 GPU_CHUNK_ELEMENTS = 2**27  # keys gathered at once
 KEY_ALIGNMENT = 16  # CUDA's fused attention copies a bias whose rows are not aligned
 
@@ -97,10 +97,9 @@ class GatheredReader:
 
 def _packed(runs: Runs, tiles: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The rows that each tile reads, at the front of `width` places, and each place's bias."""
-    packed_ends = (runs.reads[tiles] * runs.sizes).cumsum(1)
-    places = torch.arange(width, device=tiles.device).repeat(len(tiles), 1)
-    is_padding = places >= packed_ends[:, -1:]
-    places.masked_fill_(is_padding, 0)
-    run = torch.searchsorted(packed_ends, places, right=True)
-    rows = places + (runs.sizes.cumsum(0) - packed_ends).gather(1, run)
-    return rows, runs.bias.index_select(0, rows.flatten()).view_as(rows).masked_fill_(is_padding, -torch.inf)
+    read_sizes = runs.reads[tiles] * runs.sizes
+    packed_ends, places = read_sizes.cumsum(1), torch.arange(width, device=tiles.device)
+    skips = packed_ends.new_zeros(len(tiles), width + 1).scatter_add_(1, packed_ends, runs.sizes - read_sizes)
+    rows = skips[:, :width].cumsum(1).add_(places).clamp_(max=len(runs.keys) - 1)
+    bias = runs.bias.index_select(0, rows.flatten()).view_as(rows)
+    return rows, bias.masked_fill_(places >= packed_ends[:, -1:], -torch.inf)

@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # Not cuDNN, which builds a plan for each shape, and nearly every chunk has a new one.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-PIECE_ROWS = 512  # stays in a core's cache from the gather to the product
+PIECE_ROWS = 384  # stays in a core's cache from the gather to the product
+LARGEST_LOGIT = 50  # float32 ends at exp(88), and the values need room too
 
 
 def attend_fused(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, bias: Tensor) -> Tensor:
@@ -20,19 +21,28 @@ def attend_fused(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, bias: Te
 
 
 def attend_in_pieces(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, bias: Tensor) -> Tensor:
-    """An online softmax over plain products. With so few queries, a CPU's fused attention runs at half their rate."""
-    queries = (q.float() * q.shape[2] ** -0.5).mT.contiguous()
-    out = torch.zeros_like(q, dtype=torch.float32)
-    total = out.new_zeros(len(q), 1, q.shape[1])
-    peak = torch.full_like(total, -torch.inf)
-    for piece, piece_bias in zip(rows.split(PIECE_ROWS, 1), bias.float().split(PIECE_ROWS, 1), strict=True):
-        logits = torch.bmm(_gather(keys, piece).float(), queries).add_(piece_bias[..., None])
-        earlier, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
-        fade, weights = (earlier - peak).exp_(), logits.sub_(peak).exp_()
-        total = torch.addcmul(weights.sum(1, keepdim=True), total, fade)
-        out.mul_(fade.mT).baddbmm_(weights.mT, _gather(values, piece).float())
-    return out.div_(total.mT).to(q.dtype)
+    """Plain products: with so few queries, a CPU's fused attention runs at half their rate.
+
+    QK-norm keeps logits small, so no pass subtracts their peak. Sums that show one was needed go to fused attention.
+    """
+    queries, is_biased = q.float() * q.shape[2] ** -0.5, bias.any(0)
+    # Every tile begins with the text and the sound, which need no gather.
+    shared = int(((rows == torch.arange(rows.shape[1])).all(0) & ~is_biased).cumprod(0).sum())
+    weights = (queries @ keys[:shared].float().T).exp_()
+    out, total = weights @ values[:shared].float(), weights.sum(2, keepdim=True)
+    room = keys.new_empty(len(q) * PIECE_ROWS, keys.shape[1])
+    for start in range(shared, rows.shape[1], PIECE_ROWS):
+        places = slice(start, start + PIECE_ROWS)
+        piece = rows[:, places].contiguous()
+        weights = torch.bmm(queries, _gather(keys, piece, room[: piece.numel()]).float().mT)
+        if is_biased[places].any():
+            weights += bias[:, None, places]
+        total += weights.exp_().sum(2, keepdim=True)
+        out.baddbmm_(weights, _gather(values, piece, room[: piece.numel()]).float())
+    if total.log().abs().max() > LARGEST_LOGIT:
+        return attend_fused(q, keys, values, rows, bias)
+    return out.div_(total).to(q.dtype)
 
 
-def _gather(x: Tensor, rows: Tensor) -> Tensor:
-    return x.index_select(0, rows.flatten()).view(*rows.shape, -1)
+def _gather(x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.index_select(x, 0, rows.flatten(), out=out).view(*rows.shape, -1)
