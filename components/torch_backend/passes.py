@@ -92,7 +92,7 @@ def by_rows(layers: Callable[[Rows], Tensor], x: Rows) -> Tensor:
     """`layers(x)`. A CPU takes some rows at a time, because it must fault in every page of a large temporary."""
     if isinstance(x, Fp8Rows) or not x.is_cpu:
         return layers(x)
-    return torch.cat([layers(rows) for rows in x.split(CPU_LAYER_ROWS)])
+    return torch.cat([layers(rows) for rows in torch.split(x, CPU_LAYER_ROWS)])
 
 
 def empty_rows(x: Tensor, width: int, fp8: bool) -> Rows:

@@ -30,7 +30,8 @@ def _sdpa_by_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """A CPU reads the keys again for every few queries, and is faster at it when they lie side by side."""
     out = q.new_empty(q.shape)
     for head in range(q.shape[1]):
-        out[:, head] = F.scaled_dot_product_attention(*(x[:, head].contiguous()[None, None] for x in (q, k, v)))[0, 0]
+        queries, keys, values = (x[:, head].contiguous()[None, None] for x in (q, k, v))
+        out[:, head] = F.scaled_dot_product_attention(queries, keys, values)[0, 0]
     return out
 
 

@@ -41,7 +41,7 @@ def attend_in_pieces(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, bias
         out.baddbmm_(weights, _gather(values, piece, room[: piece.numel()]).float())
     if total.log().abs().max() > LARGEST_LOGIT:
         return attend_fused(q, keys, values, rows, bias)
-    return out.div_(total).to(q.dtype)
+    return torch.div(out, total, out=out).to(q.dtype)
 
 
 def _gather(x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
