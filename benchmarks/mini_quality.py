@@ -31,6 +31,8 @@ FAST: Settings = {"model": "mini_fast"}
 FAST_MLX: Settings = {**FAST, "hardware": "mlx_cpu", "quantization": "int6", "quantization.dequantize_from_rows": 1}
 # Each adapter's forwards.
 ADAPTERS = {"turbo_lora": 8, "turbo_lora_4step": 4, "fasth3_dense": 4, "fasth3_vsa": 4}
+# One memorised motion would be very near a true clip, so nearness counts only beside variety.
+LEAST_VARIETY = 50
 KEYFRAMES = {"first_frame": 0, "last_frame": world.FRAMES - 1}
 
 
@@ -97,6 +99,13 @@ class Trial:
     def colour(self, clips: list[Clip]) -> float:
         return self.share(clips, lambda clip, scene: judge.ball_colour(clip) == scene.ball)
 
+    def truths(self, clips: list[Clip]) -> list[float]:
+        return list(map(judge.truth, clips, self.scenes))
+
+    def variety(self, clips: list[Clip]) -> float:
+        """Of the clips' motion, as a percentage of the world's."""
+        return 100 * judge.variety(list(map(judge.nearest_true, clips, self.scenes))) / judge.variety(self.scenes)
+
     def likeness(self, clips: list[Clip], keyframe: str) -> float:
         """Mean PSNR between each scene's keyframe and the frame of its clip that should show it."""
         at = KEYFRAMES[keyframe]
@@ -118,7 +127,8 @@ def text_figures(trial: Trial, settings: Settings) -> Iterator[Figure]:
     yield Figure("pitch follows the colour, %", trial.share(clips, lambda c, s: judge.pitch_colour(c) == s.ball))
     yield Figure("median gap from bounce to tone, frames", median_gap(clips, clips), at_most=2)
     yield Figure("  with another clip's sound", median_gap(clips, clips[1:] + clips[:1]))
-    yield Figure("against a perfect redrawing, dB", statistics.mean(map(judge.cleanness, clips)))
+    yield Figure("against the nearest true clip, dB", statistics.mean(trial.truths(clips)))
+    yield Figure("variety of motion, % of the world's", trial.variety(clips), at_least=LEAST_VARIETY)
 
 
 def first_frame_figures(trial: Trial, settings: Settings) -> Iterator[Figure]:
@@ -145,21 +155,16 @@ def picture_figures(trial: Trial) -> Iterator[Figure]:
 
 
 def adapter_figures(trial: Trial, adapter: str) -> Iterator[Figure]:
-    """An adapter should give in few steps the clip that `mini` gives in many, so that clip is the yardstick."""
     steps = ADAPTERS[adapter]
-    reference = trial.clips(MINI)
-
-    def closeness(clips: list[Clip]) -> list[float]:
-        return [judge.psnr(clip.frames, full.frames) for clip, full in zip(clips, reference, strict=True)]
-
     adapted, plain = trial.clips({**MINI, "adapter": adapter}), trial.clips({**MINI, "scheduler.steps": steps})
-    with_it, without = closeness(adapted), closeness(plain)
+    with_it, without = trial.truths(adapted), trial.truths(plain)
     gains = [a - b for a, b in zip(with_it, without, strict=True)]
-    yield Figure("against mini's full-length run, dB", statistics.mean(with_it))
+    yield Figure("against the nearest true clip, dB", statistics.mean(with_it))
     yield Figure(f"  plain mini at {steps} steps", statistics.mean(without))
     yield Figure("  gain, in standard errors", statistics.mean(gains) / statistics.stdev(gains) * len(gains) ** 0.5, 2)
+    yield Figure("variety of motion, % of the world's", trial.variety(adapted), at_least=LEAST_VARIETY)
+    yield Figure(f"  plain mini at {steps} steps", trial.variety(plain))
     for label, clips in (("", adapted), (f"  plain mini at {steps} steps: ", plain)):
-        yield Figure(f"{label}against a perfect redrawing, dB", statistics.mean(map(judge.cleanness, clips)))
         yield Figure(f"{label}prompted colour, %", trial.colour(clips))
         yield Figure(f"{label}median gap, frames", median_gap(clips, clips))
 

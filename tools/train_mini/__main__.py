@@ -6,12 +6,13 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from tools.train_mini import export, students, teacher, world
+from tools.train_mini import export, students, world
 from tools.train_mini.audio_decoder import train_audio_vae
-from tools.train_mini.base import train_base
+from tools.train_mini.base import VIDEO_SHIFT, train_base
 from tools.train_mini.conditioner import write_conditioner
 from tools.train_mini.dataset import Requests, write_requests
 from tools.train_mini.files import write_model
+from tools.train_mini.polish import polish
 from tools.train_mini.video_decoder import train_video_vae
 
 SAMPLE = world.Scene("orange", "snow", "night", start_x=36, end_x=112, period=24, first_bounce=9)
@@ -36,13 +37,11 @@ def main() -> None:
         write_requests(requests_file, components)
     requests = Requests(requests_file)
     base = train_base(work / "base.pt", requests)
-    export.write_checkpoint(out / "mini", components, base, teacher.VIDEO_SHIFT)
+    base = polish(work / "polish.pt", base, requests)
+    export.write_checkpoint(out / "mini", components, base, VIDEO_SHIFT)
     Image.fromarray(world.picture(SAMPLE, 0).numpy()).save(out / "sample.png")
 
-    if not (paths_file := work / "paths.safetensors").exists():
-        teacher.write_paths(paths_file, base, requests)
-    school = students.School(work, base, requests, teacher.Paths(paths_file))
-
+    school = students.School(work, base, requests)
     export.write_fast(out / "mini_fast", components, school.checkpoint("fast", students.FAST), students.FAST)
     adapters = out / "adapters"
     sparse = school.fastvideo("sparse", students.SPARSE)

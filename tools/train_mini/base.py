@@ -21,7 +21,7 @@ BATCH = 6
 THINNED_STEPS = range(1600, 7400)
 # From this step on, the latent frames that a keyframe pins count more.
 HOLDING_FROM, HOLDING_WEIGHT = 3700, 6.0
-AUDIO_SHIFT = 3.0
+VIDEO_SHIFT, AUDIO_SHIFT = 12.0, 3.0
 AUDIO_WEIGHT = 0.5
 
 Pair = tuple[Tensor, Tensor]
@@ -85,7 +85,7 @@ def thinned(request: Request) -> Tensor:
 
 def backward_batch(weights: Weights, loss_of: Callable[[Weights, int], Tensor], batch: int) -> float:
     """Backpropagate the mean of `batch` losses, casting the weights once for all of them."""
-    stored = network.as_stored(weights)
+    stored = network.as_stored(weights, network.FASTEST_DTYPE)
     leaves = {name: weight.detach().requires_grad_() for name, weight in stored.items()}
     total = 0.0
     for item in range(batch):
@@ -97,6 +97,18 @@ def backward_batch(weights: Weights, loss_of: Callable[[Weights, int], Tensor], 
     return total
 
 
+def flow_loss(weights: Weights, request: Request, sigmas: tuple[float, float], thin: bool, hold: bool) -> Tensor:
+    clean = request.video, request.audio
+    noise = torch.randn_like(clean[0]), torch.randn_like(clean[1])
+    target = clean[0] - noise[0], clean[1] - noise[1]
+    present = thinned(request) if thin else None
+    video, audio = velocity(weights, request, noised(clean, noise, sigmas), sigmas, None, present)
+    if present is not None:
+        _, heard, seen = present[:, None].tensor_split([-len(video) - len(audio), -len(video)])
+        video, audio = video.where(seen, target[0]), audio.where(heard, target[1])
+    return error((video, audio), target, request.anchors if hold else ())
+
+
 def train_base(state: Path, requests: Requests) -> Weights:
     weights = {name: weight.requires_grad_() for name, weight in initial_weights().items()}
 
@@ -105,15 +117,8 @@ def train_base(state: Path, requests: Requests) -> Weights:
             request = requests[rng.randrange(REQUESTS)]
             # Each item takes its own part of the schedule. The shifts cover those that the students will use.
             sigmas = shifted(0.02 + 0.98 * (item + rng.random()) / BATCH, rng.choice([12, 12, 10, 6]))
-            clean = request.video, request.audio
-            noise = torch.randn_like(clean[0]), torch.randn_like(clean[1])
-            target = clean[0] - noise[0], clean[1] - noise[1]
-            present = thinned(request) if step in THINNED_STEPS and rng.random() < 0.85 else None
-            video, audio = velocity(stored, request, noised(clean, noise, sigmas), sigmas, None, present)
-            if present is not None:
-                _, heard, seen = present[:, None].tensor_split([-len(video) - len(audio), -len(video)])
-                video, audio = video.where(seen, target[0]), audio.where(heard, target[1])
-            return error((video, audio), target, request.anchors if step >= HOLDING_FROM else ())
+            thin = step in THINNED_STEPS and rng.random() < 0.85
+            return flow_loss(stored, request, sigmas, thin, hold=step >= HOLDING_FROM)
 
         return backward_batch(weights, loss_of, BATCH)
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -26,10 +27,22 @@ class Request:
     keyframes: Tensor
     video: Tensor
     audio: Tensor
+    scene: world.Scene
+    prompt: str
 
 
 def anchors_of(index: int) -> tuple[str, ...]:
     return MODES[index // GROUP % len(MODES)]
+
+
+@cache
+def described_scenes() -> list[tuple[world.Scene, str]]:
+    rng, described = random.Random("training requests"), []
+    for index in range(REQUESTS):
+        scene = world.random_scene(rng)
+        # Beside a keyframe the prompt often says less, so that the picture's colours are learnt too.
+        described.append((scene, prompts.describe(scene, rng, 0.4 if anchors_of(index) else 0.9)))
+    return described
 
 
 @torch.no_grad()
@@ -44,7 +57,7 @@ def check_keyframe_code() -> None:
 
 def write_requests(path: Path, components: Path) -> None:
     check_keyframe_code()
-    rng, conditioner, code = random.Random("training requests"), Conditioner(components), latents.video_code()
+    conditioner, code = Conditioner(components), latents.video_code()
     tensors = {
         "video": torch.empty(REQUESTS, network.VIDEO_ROWS, 4 * latents.CHANNELS, dtype=torch.float16),
         "audio": torch.empty(REQUESTS, network.AUDIO_ROWS, latents.AUDIO_CHANNELS, dtype=torch.float16),
@@ -55,15 +68,13 @@ def write_requests(path: Path, components: Path) -> None:
     for start in range(0, REQUESTS, GROUP):
         group_ids, group_pictures = [], []
         for index in range(start, start + GROUP):
-            scene = world.random_scene(rng)
+            scene, prompt = described_scenes()[index]
             pictures = [world.picture(scene, KEYFRAMES[anchor]) for anchor in anchors_of(index)]
-            # Beside a keyframe the prompt often says less, so that the picture's colours are learnt too.
-            ids, own_tags = conditioner.tokens(prompts.describe(scene, rng, 0.4 if pictures else 0.9), pictures)
+            ids, own_tags = conditioner.tokens(prompt, pictures)
             group_ids.append(ids)
             group_pictures += pictures
             tags += own_tags
-            tensors["video"][index] = latents.to_rows(code.clip(scene))
-            tensors["audio"][index] = latents.audio_latents(world.loudness(scene), scene.ball).flatten(0, 1)
+            tensors["video"][index], tensors["audio"][index] = latents.rows_of(scene)
             for slot, picture in enumerate(pictures):
                 tensors["keyframes"][index, slot] = latents.to_rows(code.still(picture))
         texts += [rows.half() for rows in conditioner.rows(group_ids, group_pictures)]
@@ -86,4 +97,5 @@ class Requests:
             self.tensors["keyframes"][index, : len(anchors)].flatten(0, 1).float(),
             self.tensors["video"][index].float(),
             self.tensors["audio"][index].float(),
+            *described_scenes()[index],
         )

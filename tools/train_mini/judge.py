@@ -7,12 +7,16 @@ from pathlib import Path
 import av
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from tools.train_mini import world
+from tools.train_mini.latents import CELL
+from tools.train_mini.nearest import nearest_scene
 
 Array = NDArray[np.float64]
 BALL_AREA = math.pi * world.RADIUS**2
+FRAMES = torch.arange(world.FRAMES)
 
 
 @dataclass(frozen=True)
@@ -114,10 +118,19 @@ def pitch_colour(clip: Clip) -> str:
     return min(world.PITCHES, key=lambda ball: abs(world.PITCHES[ball] - strongest))
 
 
-def cleanness(clip: Clip) -> float:
-    """PSNR against a perfect redrawing of the clip, with a ball wherever one was found and none elsewhere."""
-    balls = [find_ball(frame) for frame in clip.frames]
-    colours = [ball.colour for ball in balls if ball]
-    scene = world.Scene(max(world.BALLS, key=colours.count), *scenery(clip), 0, 0, 1, 0)
-    x, y = torch.tensor([(ball.x, ball.y) if ball else (-world.SIZE, -world.SIZE) for ball in balls]).T
-    return psnr(clip.frames, world.paint(scene, x, y).permute(0, 2, 3, 1).double().numpy() * 255)
+def nearest_true(clip: Clip, asked: world.Scene) -> world.Scene:
+    """Among the world's scenes in the colours asked for, the one whose motion fits the clip best."""
+    cells = F.avg_pool2d(torch.from_numpy(clip.frames).float().permute(0, 3, 1, 2) / 255, CELL)
+    return nearest_scene(cells - world.draw(world.scenery(asked.ground, asked.sky), FRAMES, CELL), asked, [asked.ball])
+
+
+def truth(clip: Clip, asked: world.Scene) -> float:
+    """PSNR against the nearest true clip. Blur, a wrong colour, and a ball that splits, jumps or fades all cost."""
+    drawn = world.draw(nearest_true(clip, asked), FRAMES)
+    return psnr(clip.frames, drawn.permute(0, 2, 3, 1).double().numpy() * 255)
+
+
+def variety(scenes: list[world.Scene]) -> float:
+    """How far a ball is from the mean of all the scenes' balls in the same frame: the root mean square, in pixels."""
+    centres = torch.stack([torch.stack([scene.x(FRAMES), scene.y(FRAMES)]) for scene in scenes])
+    return float(centres.var(0).sum(0).mean().sqrt())

@@ -45,6 +45,14 @@ class VideoCode:
     def clip(self, scene: Scene) -> Tensor:
         return self.normalized(clip_patches(scene))
 
+    def frames_of(self, difference: Tensor) -> Tensor:
+        """A difference between two clips' latents, as a difference between their cells [FRAMES, 3, h, w]."""
+        flat = (difference.permute(1, 2, 3, 0) * self.std) @ self.basis.T
+        planes = F.pixel_shuffle(flat.permute(0, 3, 1, 2), 16 // CELL)
+        cells = planes.reshape(-1, 3, *planes.shape[2:]) * PIXEL_STD
+        shares = F.one_hot(FRAME_TABLE.flatten()).T.float()
+        return (F.normalize(shares, p=1) @ cells.flatten(1)).view(-1, *cells.shape[1:])
+
     def still(self, picture: Tensor) -> Tensor:
         cells = F.avg_pool2d(picture.permute(2, 0, 1) / 255, CELL)
         return self.normalized(patches(cells.expand(1, 4, -1, -1, -1)))
@@ -78,3 +86,13 @@ def audio_latents(envelope: Tensor, ball: str) -> Tensor:
 def to_rows(latents: Tensor) -> Tensor:
     """[CHANNELS, t, h, w] to the transformer's rows of 2x2 latents."""
     return F.pixel_unshuffle(latents.transpose(0, 1), 2).permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def from_rows(rows: Tensor) -> Tensor:
+    grid = world.SIZE // 32
+    return F.pixel_shuffle(rows.view(-1, grid, grid, 4 * CHANNELS).permute(0, 3, 1, 2), 2).transpose(0, 1)
+
+
+def rows_of(scene: Scene) -> tuple[Tensor, Tensor]:
+    """A scene's clean video and audio, as the transformer sees them."""
+    return to_rows(video_code().clip(scene)), audio_latents(world.loudness(scene), scene.ball).flatten(0, 1)

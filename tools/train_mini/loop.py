@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tools.train_mini.network import Weights
+from tools.train_mini.network import FASTEST_DTYPE, Weights
 
 SAVE_EVERY = 100
 
@@ -35,7 +35,7 @@ class Plan:
 def orthogonalized(matrix: Tensor) -> Tensor:
     """Muon's Newton-Schulz iteration, scaled to the size of a typical Adam update."""
     tall = matrix.shape[0] > matrix.shape[1]
-    x: Tensor = (matrix.T if tall else matrix).bfloat16()
+    x: Tensor = (matrix.T if tall else matrix).to(FASTEST_DTYPE)
     x = x / (x.norm() + 1e-12)
     for _ in range(5):
         gram = x @ x.T

@@ -37,6 +37,7 @@ CONFIG: dict[str, Any] = {
     "rope_theta": ROPE_THETA,
 }
 FLOAT32_MODULES = ("proj_in", "audio_proj_in", "time_embedder", "proj_out", "audio_proj_out")
+FASTEST_DTYPE = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 GATE = "attn.to_gate_compress.weight"
 KEYFRAME_TIME = 0.999
 TILE, BOX = 64, 4
@@ -200,6 +201,6 @@ def forward(
     )
 
 
-def as_stored(weights: Weights) -> Weights:
-    """The released precisions, which are also the fastest to train in on a CPU with BF16 products."""
-    return {name: value if name.startswith(FLOAT32_MODULES) else value.bfloat16() for name, value in weights.items()}
+def as_stored(weights: Weights, dtype: torch.dtype = torch.bfloat16) -> Weights:
+    """The released precisions."""
+    return {name: value if name.startswith(FLOAT32_MODULES) else value.to(dtype) for name, value in weights.items()}

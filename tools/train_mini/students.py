@@ -1,20 +1,18 @@
-"""Few-step students of `mini`: each learns to cover in one step what the teacher covers in several."""
+"""Few-step students of `mini`: each is fine-tuned on its own sampling paths, with its own schedule and attention."""
 
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from tools.train_mini import network
-from tools.train_mini.base import backward_batch, error, shifted, velocity
+from tools.train_mini.base import backward_batch
 from tools.train_mini.dataset import Requests
 from tools.train_mini.loop import Plan, train
 from tools.train_mini.network import Weights
-from tools.train_mini.teacher import PATHS, Paths
+from tools.train_mini.rollouts import Ladder, Rollouts, Steering
 
 BATCH, RANK = 8, 16
 LINEARS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
@@ -27,14 +25,16 @@ class Student:
     ladders: tuple[tuple[int, ...], ...]  # unshifted positions in thousandths
     video_shift: float
     sparsity: float | None
+    steering: Steering
     plan: Plan
 
 
 V1_RUNGS, V2_RUNGS = (999, 749, 500, 250), (999, 874, 749, 624, 500, 375, 250, 125)
-FAST = Student((V2_RUNGS,), 10.0, 0.8, Plan({50: 5e-4, 250: 0}))
-TURBO = Student((tuple(range(1000, 0, -125)), tuple(range(1000, 0, -250))), 6.0, None, Plan({30: 2e-3, 180: 0}))
-DENSE = Student((V1_RUNGS,), 12.0, None, Plan({30: 2e-3, 150: 0}))
-SPARSE = Student((V1_RUNGS,), 12.0, 0.9, Plan({80: 2e-3, 350: 0}))
+TURBO_LADDERS = tuple(range(1000, 0, -125)), tuple(range(1000, 0, -250))
+FAST = Student((V2_RUNGS,), 10.0, 0.8, Steering(0.05, 0.2), Plan({200: 8e-4, 1100: 0}))
+TURBO = Student(TURBO_LADDERS, 6.0, None, Steering(0.05, 0.2), Plan({100: 1.5e-3, 600: 0}))
+DENSE = Student((V1_RUNGS,), 12.0, None, Steering(0.1, 0.2), Plan({100: 1.5e-3, 500: 0}))
+SPARSE = Student((V1_RUNGS,), 12.0, 0.9, Steering(0.12, 0.2), Plan({400: 3e-3, 1800: 0}))
 
 
 def closed_gates() -> Weights:
@@ -83,34 +83,27 @@ class School:
     work: Path
     base: Weights
     requests: Requests
-    paths: Paths
 
-    def distil(self, name: str, student: Student, trained: Weights, assemble: Callable[[], Weights]) -> None:
+    def teach(self, name: str, student: Student, trained: Weights, assemble: Callable[[], Weights]) -> None:
         keep = None if student.sparsity is None else network.kept_tiles(student.sparsity)
-        ladders = [list(pairwise(shifted(u / 1000, student.video_shift) for u in (*us, 0))) for us in student.ladders]
+        ladders = [Ladder(rungs, student.video_shift) for rungs in student.ladders]
+        rollouts = Rollouts(self.requests, ladders, keep, student.steering)
         for tensor in trained.values():
             tensor.requires_grad_()
 
         def backward(step: int, rng: random.Random) -> float:
-            def loss_of(stored: Weights, item: int) -> Tensor:
-                index, ladder = rng.randrange(PATHS), rng.choice(ladders)
-                now, then = ladder[item % len(ladder)]
-                state, target = self.paths.leap(index, now, then)
-                request = self.requests[index]
-                return error(velocity(stored, request, state, now, keep), target, request.anchors)
+            return backward_batch(assemble(), lambda stored, _: rollouts.loss(stored, rng), BATCH)
 
-            return backward_batch(assemble(), loss_of, BATCH)
-
-        train(self.work / f"{name}.pt", trained, student.plan, backward)
+        train(self.work / f"{name}.pt", trained | rollouts.state, student.plan, backward)
 
     def checkpoint(self, name: str, student: Student) -> Weights:
         weights = {key: weight.float().clone() for key, weight in self.base.items()} | closed_gates()
-        self.distil(name, student, weights, lambda: weights)
+        self.teach(name, student, weights, lambda: weights)
         return network.as_stored(weights)
 
     def turbo(self, name: str, student: Student) -> Weights:
         pairs = new_pairs(self.base, LINEARS)
-        self.distil(name, student, pairs, lambda: merged(self.base, pairs))
+        self.teach(name, student, pairs, lambda: merged(self.base, pairs))
         return pairs
 
     def fastvideo(self, name: str, student: Student) -> Weights:
@@ -121,5 +114,5 @@ class School:
         def adapter() -> Weights:
             return {key: tensor * DELTA_RATE if ".diff" in key else tensor for key, tensor in trained.items()}
 
-        self.distil(name, student, trained, lambda: merged(self.base, adapter()))
+        self.teach(name, student, trained, lambda: merged(self.base, adapter()))
         return adapter()

@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ SIZE, FRAMES, FPS = 160, 39, 24
 LATENT_FRAMES, AUDIO_LATENTS = 12, 65
 SAMPLE_RATE, HOP = 32000, 800
 HORIZON, RADIUS = 128, 20
+MARGIN = RADIUS + 4
+SHORTEST_PERIOD, LONGEST_PERIOD = 21, 26
 GRAVITY = 0.8  # pixels per frame squared
 
 BALLS = {
@@ -45,13 +48,31 @@ class Scene:
         return HORIZON - RADIUS - GRAVITY / 2 * since * (self.period - since)
 
 
+def motion_of(start: Any, drift: Any, pace: Any, phase: Any) -> tuple[Any, Any, Any, Any]:
+    """A scene's last four fields from four dice in 0..1. Tensors of dice give many motions at once."""
+    start_x = MARGIN + (SIZE - 2 * MARGIN) * start
+    period = SHORTEST_PERIOD + (LONGEST_PERIOD - SHORTEST_PERIOD) * pace
+    # The ball drifts towards the far side, so a first frame says where it is going.
+    return start_x, start_x + (SIZE / 2 - start_x) * (1 + drift), period, period * phase
+
+
+def dice_of(scene: Scene) -> tuple[float, float, float, float]:
+    return (
+        (scene.start_x - MARGIN) / (SIZE - 2 * MARGIN),
+        (scene.end_x - scene.start_x) / (SIZE / 2 - scene.start_x) - 1,
+        (scene.period - SHORTEST_PERIOD) / (LONGEST_PERIOD - SHORTEST_PERIOD),
+        scene.first_bounce / scene.period,
+    )
+
+
 def random_scene(rng: random.Random) -> Scene:
     ball, ground, sky = (rng.choice(list(names)) for names in (BALLS, GROUNDS, SKIES))
-    start_x = rng.uniform(RADIUS + 4, SIZE - RADIUS - 4)
-    # The ball drifts towards the far side, so a first frame says where it is going.
-    end_x = start_x + (SIZE / 2 - start_x) * rng.uniform(1.0, 2.0)
-    period = rng.uniform(21, 26)
-    return Scene(ball, ground, sky, start_x, end_x, period, rng.uniform(0, period))
+    return Scene(ball, ground, sky, *motion_of(*(rng.random() for _ in range(4))))
+
+
+def scenery(ground: str, sky: str) -> Scene:
+    """A scene whose ball is out of sight."""
+    return Scene("red", ground, sky, -SIZE, -SIZE, 1, 0)
 
 
 def paint(scene: Scene, x: Tensor, y: Tensor, cell: int = 1) -> Tensor:
