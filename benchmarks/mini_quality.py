@@ -167,6 +167,9 @@ def adapter_figures(trial: Trial, adapter: str) -> Iterator[Figure]:
     for label, clips in (("", adapted), (f"  plain mini at {steps} steps: ", plain)):
         yield Figure(f"{label}prompted colour, %", trial.colour(clips))
         yield Figure(f"{label}median gap, frames", median_gap(clips, clips))
+        pairs = zip(clips, trial.clips(MINI), strict=True)
+        likeness = statistics.mean(judge.psnr(clip.frames, full.frames) for clip, full in pairs)
+        yield Figure(f"{label}against mini's 16-step clip, dB", likeness)
 
 
 def time_figures(trial: Trial) -> Iterator[Figure]:
