@@ -11,10 +11,12 @@ from mlx.utils import tree_flatten
 from components.errors import RequestError
 from components.h3.config import Shape
 from components.mlx_backend.arrays import evaluated, from_torch
+from components.tracking.memory import trim_heap
 from components.weights.header import FLOAT_DTYPES, Part, StoredTensor
 from components.weights.reader import read_tensor
 
 Loaded = TypeVar("Loaded", bound=Module)
+TRIM_FROM_BYTES = 8 << 20  # beside reading this much, a trim is quick
 
 
 @contextmanager
@@ -53,6 +55,8 @@ def require(part: Part, shapes: Mapping[str, Shape]) -> None:
 
 
 def read_array(stored: StoredTensor, dtype: mx.Dtype) -> mx.array:
+    if stored.nbytes >= TRIM_FROM_BYTES:
+        trim_heap()
     array = from_torch(read_tensor(stored)).astype(dtype)
     return evaluated(mx.contiguous(mx.moveaxis(array, 1, 4)) if array.ndim == 5 else array)
 

@@ -64,6 +64,11 @@ def host_memory_limit() -> int:
 def trim_host_memory() -> None:
     """Hand freed memory back to the system, so that it does not count towards the next job's peak."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps freed blocks resident, even large ones, once its heap has holes that fit them."""
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(ctypes.c_size_t(0))
 
