@@ -55,9 +55,12 @@ class AdaLn:
     def project(self, module: str, vectors: Sequence[Tensor]) -> Tensor:
         """Each vector has its own product: in a batch, its bits would depend on the rest of the schedule."""
         weight = self._tensor(f"{module}.weight")
-        chunks = (weight.sum(rows) for rows in weight.row_chunks())
-        products = [torch.stack([chunk @ vector for vector in vectors]) for chunk in chunks]
-        return torch.cat(products, dim=1) + self._tensor(f"{module}.bias").whole()
+        # Filled in place: small results kept for a later join would pin the memory of the chunks between them.
+        products = torch.empty(len(vectors), weight.shape[0], device=self.device)
+        for rows in weight.row_chunks():
+            chunk = weight.sum(rows)
+            products[:, rows[0] : rows[-1] + 1] = torch.stack([chunk @ vector for vector in vectors])
+        return products + self._tensor(f"{module}.bias").whole()
 
     def _tensor(self, name: str) -> MergedTensor:
         return MergedTensor(name, self.shapes[name], self.checkpoint, self.adapters, self.device)

@@ -107,8 +107,8 @@ def _transformer_stages(plan: Plan) -> list[_StageCost]:
     branches = sum(adapter.size for adapter in plan.transformer.adapters if _may_branch(plan, adapter.settings.mode))
     table = steps * config.blocks * len(Slot) * VECTORS_PER_MODALITY * config.hidden * hardware.item_bytes
     if plan.settings.task == "convert":
-        # One unit is packed at a time, and a matrix exists twice while its chunks are joined.
-        return [_StageCost("convert", 0, host=1.75 * block + 4 * table)]
+        # One unit is packed at a time, from a few float32 rows at a time.
+        return [_StageCost("convert", 0, host=1.2 * block + 4 * table)]
     weights, streamed = transformer_bytes(plan) + branches, unit_bytes(plan, SHARED_UNIT) + LAYERS_IN_FLIGHT * block
     quantized = plan.settings.quantization.target is not None
     activations = (
