@@ -75,8 +75,9 @@ def scenery(ground: str, sky: str) -> Scene:
     return Scene("red", ground, sky, -SIZE, -SIZE, 1, 0)
 
 
-def paint(scene: Scene, x: Tensor, y: Tensor, cell: int = 1) -> Tensor:
-    """Pictures [n, 3, SIZE / cell, SIZE / cell] in 0..1 with the ball at (x, y), averaged over square cells."""
+def draw(scene: Scene, frames: Tensor, cell: int = 1) -> Tensor:
+    """Pictures [n, 3, SIZE / cell, SIZE / cell] in 0..1, averaged over square cells."""
+    x, y = scene.x(frames), scene.y(frames)
     axis = torch.arange(SIZE) + 0.5
     distance = ((axis - x[:, None, None]).square() + (axis[:, None] - y[:, None, None]).square()).sqrt_()
     cover = (RADIUS + 0.5 - distance).clamp_(0, 1)[:, None]
@@ -88,10 +89,6 @@ def paint(scene: Scene, x: Tensor, y: Tensor, cell: int = 1) -> Tensor:
     )
     background = torch.where(axis[::cell, None] < HORIZON, sky, ground)
     return background + cover * (ball - background)
-
-
-def draw(scene: Scene, frames: Tensor, cell: int = 1) -> Tensor:
-    return paint(scene, scene.x(frames), scene.y(frames), cell)
 
 
 def picture(scene: Scene, frame: int) -> Tensor:
