@@ -1,10 +1,12 @@
 """Running h3run in tests, and comparing what it wrote."""
 
 import json
+import os
 import subprocess
 import sys
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import h3run
+from pipelines import command_line
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"prompt": "A cat, <d>hi</d>", "width": 96, "height": 64, "frames": 22, "seed": 7}
@@ -84,3 +87,10 @@ def command(*arguments, **options):
 
 def result_of(folder):
     return json.loads((folder / "result.json").read_text())
+
+
+def in_process(*arguments):
+    """The command's exit code, without the cost of a new process."""
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
+        patch.setattr(command_line, "cancel_on_signals", lambda last_words: None)
+        return command_line.Command([str(argument) for argument in arguments]).run()

@@ -1,0 +1,8 @@
+- width=64
+- height=64
+- frames=22
+- progress=none
+- first_frame=/photo.png
+- adapter=turbo_lora_4step
+- seed=3
+- output_dir=finished

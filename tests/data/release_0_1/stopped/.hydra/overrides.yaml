@@ -1,0 +1,7 @@
+- width=64
+- height=64
+- frames=22
+- progress=none
+- scheduler.steps=2
+- seed=4
+- output_dir=stopped

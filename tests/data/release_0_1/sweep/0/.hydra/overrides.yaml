@@ -1,0 +1,8 @@
+- width=64
+- height=64
+- frames=22
+- progress=none
+- experiment=telefuser_fasth3
+- quantization=none
+- reference=True
+- output_dir="/runs/sweep"
