@@ -24,13 +24,13 @@ from components.hardware import Hardware, Holding
 from components.torch_backend.backend import TorchBackend
 from components.torch_backend.fp8 import Fp8
 from components.tracking.memory import HostPeak
-from components.weights.adaln import AdaLn
 from components.weights.adapters.files import open_adapter
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.conversion import Converter
-from components.weights.location import Local
-from components.weights.recipes import ADAPTER_RECIPES
-from components.weights.transformer_source import open_transformer
+from components.weights.cache.adaln import AdaLn
+from components.weights.cache.conversion import Converter
+from components.weights.sources.location import Local
+from components.weights.sources.recipes import ADAPTER_RECIPES
+from components.weights.sources.transformer_source import open_transformer
 
 CONFIG = TransformerConfig(blocks=2)
 RANK = 128

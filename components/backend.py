@@ -14,7 +14,7 @@ from components.h3.config import TransformerConfig
 from components.h3.layout import Floats, Layout
 from components.h3.prompt import PromptTokens
 from components.hardware import Device, Holding
-from components.weights.header import Part
+from components.weights.formats.header import Part
 
 if TYPE_CHECKING:
     from torch import Tensor

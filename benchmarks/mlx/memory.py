@@ -33,7 +33,7 @@ from components.mlx_backend.linear import MlxFormat
 from components.mlx_backend.modules import released_shapes
 from components.mlx_backend.text_encoder import EMBEDDINGS, LAYERS, VISION_TOWER, text_config, vision_config
 from components.tracking.memory import HostPeak, trim_host_memory
-from components.weights.header import Part
+from components.weights.formats.header import Part
 
 ROOT = Path(__file__).parents[2]
 FLOAT32, BFLOAT16 = Hardware("mlx", "cpu", "float32"), Hardware("mlx", "cpu", "bfloat16")

@@ -20,8 +20,8 @@ from components.h3.decoding import PIXEL_MEAN, PIXEL_STD, TILE_LATENTS, WINDOW_L
 from components.h3.geometry import Geometry
 from components.hardware import Holding
 from components.torch_backend.decoders import VideoDecoder
-from components.weights.header import Part, read_header
-from components.weights.reader import read_tensors
+from components.weights.formats.header import Part, read_header
+from components.weights.formats.reader import read_tensors
 
 CPU_CLIP = Geometry(448, 256, 56)
 Frames = NDArray[np.uint8]

@@ -20,7 +20,7 @@ from components.mlx_backend.text_encoder import TextEncoder
 from components.mlx_backend.transformer import Transformer
 from components.mlx_backend.video_decoder import VideoDecoder
 from components.tracking.memory import host_memory_limit
-from components.weights.header import Part
+from components.weights.formats.header import Part
 
 METAL_CACHE_BYTES = 2 << 30  # enough for one evaluation to reuse the buffers of the one before
 CPU_CACHE_BYTES = 64 << 20

@@ -12,8 +12,8 @@ from components.errors import RequestError
 from components.h3.config import Shape
 from components.mlx_backend.arrays import evaluated, from_torch
 from components.tracking.memory import trim_heap
-from components.weights.header import FLOAT_DTYPES, Part, StoredTensor
-from components.weights.reader import read_tensor
+from components.weights.formats.header import FLOAT_DTYPES, Part, StoredTensor
+from components.weights.formats.reader import read_tensor
 
 Loaded = TypeVar("Loaded", bound=Module)
 TRIM_FROM_BYTES = 8 << 20  # beside reading this much, a trim is quick

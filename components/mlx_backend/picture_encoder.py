@@ -11,7 +11,7 @@ from components.mlx_backend.arrays import evaluated
 from components.mlx_backend.modules import eager, load, reading_config
 from components.mlx_backend.tiling import Tiling
 from components.tracking.memory import trim_host_memory
-from components.weights.header import Part
+from components.weights.formats.header import Part
 
 
 def encode_pictures(part: Part, pixels: Floats) -> Floats:

@@ -15,7 +15,7 @@ from components.torch_backend.linear import TorchFormat, Unquantized
 from components.torch_backend.operations import Operations
 from components.torch_backend.transformer import Transformer
 from components.tracking.memory import host_memory_limit
-from components.weights.header import Part
+from components.weights.formats.header import Part
 
 
 class TorchBackend:

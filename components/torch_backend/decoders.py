@@ -19,7 +19,7 @@ from components.h3.geometry import PIXELS_PER_LATENT
 from components.h3.layout import Floats
 from components.hardware import Holding
 from components.torch_backend.modules import LayerStack, load, without_weights
-from components.weights.header import Part
+from components.weights.formats.header import Part
 
 TILES_PER_BATCH = {"cpu": 1, "cuda": 28}  # 28 tiles are one chunk of 1344x768
 _KEPT_IN_FLOAT32 = ("norm", "scale")

@@ -11,8 +11,8 @@ from components.backend import Weights
 from components.errors import RequestError
 from components.hardware import Holding
 from components.torch_backend.layers import Layers
-from components.weights.header import Part, StoredTensor
-from components.weights.reader import DTYPES, read_tensors
+from components.weights.formats.header import Part, StoredTensor
+from components.weights.formats.reader import DTYPES, read_tensors
 
 Module = TypeVar("Module", bound=nn.Module)
 DtypeOf = Callable[[str], torch.dtype]

@@ -17,8 +17,8 @@ from components.backend import Tick
 from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
 from components.hardware import Holding
 from components.torch_backend.modules import LayerStack, load, without_weights
-from components.weights.header import Part
-from components.weights.reader import read_tensor
+from components.weights.formats.header import Part
+from components.weights.formats.reader import read_tensor
 
 TEXT = "model.language_model."
 

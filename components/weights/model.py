@@ -11,14 +11,15 @@ from components.errors import RequestError, ResourceError
 from components.h3.config import TransformerConfig
 from components.h3.prompt import TEXT_ENCODER_LAYERS
 from components.h3.schedule import MAX_STEPS, Recipe, Schedule, ladder, uniform
-from components.weights.cache import Cache
-from components.weights.catalog import released_model, released_parts
-from components.weights.header import Part
-from components.weights.library_configs import read_config
-from components.weights.location import Location, locate, required
-from components.weights.recipes import checkpoint_recipe, own_recipe
-from components.weights.shards import find_shards
-from components.weights.transformer_source import TransformerSource, open_transformer
+from components.weights.cache.store import Cache
+from components.weights.formats.header import Part
+from components.weights.sources.addresses import locate
+from components.weights.sources.catalog import released_model, released_parts
+from components.weights.sources.library_configs import read_config
+from components.weights.sources.location import Location, required
+from components.weights.sources.recipes import checkpoint_recipe, own_recipe
+from components.weights.sources.shards import find_shards
+from components.weights.sources.transformer_source import TransformerSource, open_transformer
 
 PartName = Literal["text", "vision", "picture_encoder", "video_decoder", "audio_decoder"]
 

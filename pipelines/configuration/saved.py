@@ -10,7 +10,7 @@ import yaml
 
 from components.errors import RequestError
 from components.files import MAX_JSON_BYTES, read_text, user_path, write_text
-from components.weights.cache import cache_key
+from components.weights.cache.store import cache_key
 from pipelines.configuration.overrides import GROUPS, flatten, key_of, literal, readable, to_override
 from pipelines.configuration.settings import Settings
 from pipelines.request import Request

@@ -22,7 +22,7 @@ from components.h3.schedule import Scheduler
 from components.hardware import Hardware
 from components.tracking.loggers import Logger
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.cache import Cache
+from components.weights.cache.store import Cache
 from components.weights.model import ModelSettings
 from pipelines.configuration.overrides import GROUPS, flatten, readable
 from pipelines.graph import Graph, Stage

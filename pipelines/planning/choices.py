@@ -7,7 +7,7 @@ from components.h3.attention import AttentionPolicy, Auto, Dense, Sol, Trained
 from components.h3.config import TransformerConfig
 from components.h3.schedule import Recipe, Schedule, off_recipe_warning
 from components.weights.adapters.adapter import Adapter
-from components.weights.transformer_source import TransformerSource
+from components.weights.sources.transformer_source import TransformerSource
 from pipelines.configuration.settings import Quantization, Settings
 
 Warn = Callable[[str], None]

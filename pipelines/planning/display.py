@@ -11,7 +11,7 @@ from components.h3.attention import Trained
 from components.h3.geometry import FPS
 from components.h3.tiles import count_video_tiles
 from components.weights.adapters.adapter import Adapter
-from components.weights.location import Location
+from components.weights.sources.location import Location
 from pipelines.configuration.settings import JOB_INPUTS
 from pipelines.planning.placement import MemoryPlan
 from pipelines.planning.plan import Plan

@@ -9,9 +9,9 @@ from components.h3.prompt import MAX_PROMPT_TOKENS, PICTURE_EXTRA_ROWS
 from components.h3.schedule import Schedule
 from components.weights.adapters.adapter import Adapter
 from components.weights.adapters.files import open_adapter
-from components.weights.location import Location
 from components.weights.model import Model, PartName, PartSource
-from components.weights.transformer_source import TransformerSource
+from components.weights.sources.location import Location
+from components.weights.sources.transformer_source import TransformerSource
 from pipelines.configuration.settings import Settings
 from pipelines.planning.choices import check_widths, choose_attention, choose_schedule
 from pipelines.request import Request

@@ -14,9 +14,9 @@ from components.errors import NumericError, RequestError
 from components.h3.decoding import PIXEL_MEAN, PIXEL_STD
 from components.h3.layout import Floats
 from components.media.pictures import save_png
-from components.weights.cache import CacheUnwritable, Entry, cache_key
-from components.weights.digests import digests, file_digest
-from components.weights.header import Part
+from components.weights.cache.digests import digests, file_digest
+from components.weights.cache.store import CacheUnwritable, Entry, cache_key
+from components.weights.formats.header import Part
 from pipelines.engine import Engine
 from pipelines.log import Log
 from pipelines.planning.plan import Plan
@@ -46,7 +46,7 @@ def save_keyframes(plan: Plan, log: Log) -> tuple[Keyframe, ...]:
 def encode_prompt(plan: Plan, engine: Engine, log: Log, files: Files, keyframes: tuple[Keyframe, ...]) -> EncodedPrompt:
     import torch
 
-    from components.weights.tensor_files import load_tensors, save_tensors
+    from components.weights.formats.tensor_files import load_tensors, save_tensors
 
     entry = _prompt_entry(plan, files, keyframes) if plan.settings.run.prompt_cache else None
     hit = entry is not None and entry.manifest() is not None

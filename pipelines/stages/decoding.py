@@ -10,7 +10,7 @@ from components.h3.layout import Floats
 from components.media.mp4 import write_mp4
 from components.media.sound import fit_sound
 from components.tracking.distances import psnr
-from components.weights.digests import digests
+from components.weights.cache.digests import digests
 from pipelines.engine import Engine
 from pipelines.log import Log
 from pipelines.planning.plan import Plan

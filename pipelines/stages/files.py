@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 from components.backend import WeightFormat
 from components.errors import ResourceError
 from components.files import format_bytes
-from components.weights.digests import digests
-from components.weights.location import Location
-from components.weights.transformer_source import check_payload
+from components.weights.cache.digests import digests
+from components.weights.sources.location import Location
+from components.weights.sources.transformer_source import check_payload
 from pipelines.engine import Engine
 from pipelines.log import Log
 from pipelines.planning.plan import Plan
 
 if TYPE_CHECKING:
-    from components.weights.prepared import CachedRows, CachedUnits
+    from components.weights.cache.prepared import CachedRows, CachedUnits
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ def download_parts(plan: Plan, log: Log) -> None:
 
 
 def gather_files(plan: Plan, engine: Engine, log: Log) -> Files:
-    from components.weights.merging import check_finite
-    from components.weights.prepared import cache_entries
+    from components.weights.adapters.merging import check_finite
+    from components.weights.cache.prepared import cache_entries
 
     settings, source, adapters = plan.settings, plan.transformer.source, plan.transformer.adapters
     hardware, quantization, cache = settings.hardware, settings.quantization, settings.run.cache
@@ -74,8 +74,8 @@ def gather_files(plan: Plan, engine: Engine, log: Log) -> Files:
 
 def _download(files: dict[Location, int], log: Log) -> None:
     if files:
-        from components.weights.download import download
-        from components.weights.hub import HubPath
+        from components.weights.sources.download import download
+        from components.weights.sources.hub import HubPath
 
         log.note(f"Downloading {len(files)} files ({format_bytes(sum(files.values()))}).")
         download([file for file in files if isinstance(file, HubPath)], log.tick)

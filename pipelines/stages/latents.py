@@ -9,7 +9,7 @@ import numpy as np
 from components.errors import RequestError, ResourceError
 from components.files import atomic
 from components.h3.layout import Floats
-from components.weights.header import Part, read_header
+from components.weights.formats.header import Part, read_header
 from pipelines.configuration.saved import save_config
 from pipelines.configuration.settings import Settings
 from pipelines.log import Log
@@ -38,7 +38,7 @@ def save_latents(settings: Settings, log: Log, latents: Latents) -> Latents:
 
 
 def load_latents(plan: Plan) -> Latents:
-    from components.weights.reader import read_tensor
+    from components.weights.formats.reader import read_tensor
 
     path, geometry = Path(str(plan.settings.run.replay)) / LATENTS, plan.request.geometry
     if not path.is_file():
@@ -64,7 +64,7 @@ def latent_statistics(vae: Part, trailing_axes: int) -> tuple[Floats, Floats]:
 def _write(folder: Path, latents: Latents) -> None:
     import torch
 
-    from components.weights.tensor_files import save_tensors
+    from components.weights.formats.tensor_files import save_tensors
 
     with atomic(folder / LATENTS) as partial:
         tensors = {"video": torch.from_numpy(latents.video), "audio": torch.from_numpy(latents.audio)}

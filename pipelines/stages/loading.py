@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from components.backend import ModulationTable, Transformer
 from components.errors import RequestError
 from components.hardware import Holding
-from components.weights.cache import CacheUnwritable
+from components.weights.cache.store import CacheUnwritable
 from pipelines.engine import Engine
 from pipelines.log import Log
 from pipelines.planning.display import adapter_fields
@@ -19,7 +19,7 @@ from pipelines.stages.files import Files
 from pipelines.stages.modulation import describe_weights, timestep_rows
 
 if TYPE_CHECKING:
-    from components.weights.conversion import Converter
+    from components.weights.cache.conversion import Converter
 
 AdapterReports = Callable[[], list[dict[str, Any]]]
 
@@ -31,7 +31,7 @@ class LoadedTransformer:
 
 
 def load_transformer(plan: Plan, engine: Engine, log: Log, files: Files) -> LoadedTransformer:
-    from components.weights.adaln import modulation_table
+    from components.weights.cache.adaln import modulation_table
 
     table = modulation_table(timestep_rows(plan, log, files), plan.transformer.schedule, bool(plan.request.keyframes))
     identity = (files.units.entry, files.weight_format)
@@ -93,7 +93,7 @@ def _cached(plan: Plan, log: Log, files: Files) -> dict[str, Any] | None:
 def _converter(plan: Plan, files: Files) -> Converter:
     import torch
 
-    from components.weights.conversion import Converter
+    from components.weights.cache.conversion import Converter
 
     own, dtype = plan.transformer, getattr(torch, plan.settings.hardware.dtype)
     checkpoint = own.source.checkpoint()
@@ -108,8 +108,8 @@ def _record_cache(plan: Plan, log: Log, files: Files, in_memory: bool) -> None:
 
 
 def _report_adapters(plan: Plan, log: Log, reports: list[dict[str, Any]]) -> None:
-    from components.weights.conversion import MIN_KEPT
-    from components.weights.merging import pair_scale
+    from components.weights.adapters.merging import pair_scale
+    from components.weights.cache.conversion import MIN_KEPT
 
     log.fields["adapters"] = []
     for adapter, report in zip(plan.transformer.adapters, reports, strict=True):

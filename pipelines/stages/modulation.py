@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from components.errors import H3Error
-from components.weights.cache import CacheUnwritable
-from components.weights.transformer_source import TransformerSource
+from components.weights.cache.store import CacheUnwritable
+from components.weights.sources.transformer_source import TransformerSource
 from pipelines.log import Log
 from pipelines.planning.plan import Plan
 from pipelines.stages.files import Files
 
 if TYPE_CHECKING:
-    from components.weights.adaln import TimestepRows
-    from components.weights.prepared import CachedRows
+    from components.weights.cache.adaln import TimestepRows
+    from components.weights.cache.prepared import CachedRows
 
 
 def timestep_rows(plan: Plan, log: Log, files: Files) -> TimestepRows:
@@ -32,7 +32,7 @@ def describe_weights(plan: Plan) -> str:
 def _source_rows(
     plan: Plan, log: Log, source: TransformerSource, cached: CachedRows, timesteps: list[float], device: str
 ) -> TimestepRows:
-    from components.weights.prepared import compute_rows
+    from components.weights.cache.prepared import compute_rows
 
     settings = plan.settings
     missing = cached.missing(timesteps) if settings.run.weight_cache else timesteps
@@ -50,7 +50,7 @@ def _source_rows(
 def _baked_rows(plan: Plan, log: Log, files: Files, timesteps: list[float]) -> TimestepRows:
     import torch
 
-    from components.weights.baked_adaln import approximate, read_baked
+    from components.weights.cache.baked_adaln import approximate, read_baked
 
     source, dtype = plan.transformer.source, getattr(torch, plan.settings.hardware.dtype)
     baked = read_baked(source)
@@ -76,7 +76,7 @@ def _baked_rows(plan: Plan, log: Log, files: Files, timesteps: list[float]) -> T
 
 def _original_of(plan: Plan) -> TransformerSource | None:
     """The model's own transformer, if it is on this machine and the conversion was made from it."""
-    from components.weights.baked_adaln import was_converted_from
+    from components.weights.cache.baked_adaln import was_converted_from
 
     try:
         original = plan.model.downloaded_own_transformer()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from components.errors import RequestError
 from components.files import format_bytes, user_path
-from components.weights.cache import Entry
+from components.weights.cache.store import Entry
 from pipelines.configuration.settings import Settings
 from pipelines.log import Log
 

@@ -17,7 +17,7 @@ import yaml
 import h3run
 from components.media.mp4 import read_frames
 from components.torch_backend import decoders, transformer
-from components.weights import tensor_files
+from components.weights.formats import tensor_files
 from pipelines import run_folder
 from pipelines.configuration.arguments import parse_arguments
 from pipelines.configuration.composer import Composer

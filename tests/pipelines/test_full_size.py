@@ -14,11 +14,13 @@ from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
 from components.h3.config import TransformerConfig
 from components.torch_backend.backend import TorchBackend
-from components.weights import digests, merging, reader
-from components.weights.cache import Cache
-from components.weights.catalog import released_model, released_parts
-from components.weights.location import locate
+from components.weights.adapters import merging
+from components.weights.cache import digests
+from components.weights.cache.store import Cache
+from components.weights.formats import reader
 from components.weights.model import Model
+from components.weights.sources.addresses import locate
+from components.weights.sources.catalog import released_model, released_parts
 from pipelines import engine
 from pipelines.configuration.composer import Composer
 from pipelines.configuration.overrides import to_override

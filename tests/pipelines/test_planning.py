@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 import h3run
-from components.weights.recipes import FASTH3_V2
+from components.weights.sources.recipes import FASTH3_V2
 from tests.support.runs import ROOT, identical, latents_of, picture
 
 GIB = 2**30

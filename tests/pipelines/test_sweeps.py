@@ -12,7 +12,7 @@ import pytest
 from components.errors import RequestError
 from components.torch_backend import text_encoder
 from components.tracking.progress import SilentProgress
-from components.weights.conversion import Converter
+from components.weights.cache.conversion import Converter
 from pipelines.configuration.arguments import parse_arguments
 from pipelines.configuration.composer import Composer
 from pipelines.log import Log

@@ -4,7 +4,7 @@ import json
 from math import prod
 from pathlib import Path
 
-from components.weights.header import ITEM_BYTES
+from components.weights.formats.header import ITEM_BYTES
 
 DATA = Path(__file__).parents[1] / "data"
 PARTS = json.loads((DATA / "released_parts.json").read_text())

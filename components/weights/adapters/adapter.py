@@ -9,11 +9,11 @@ from components.h3.schedule import Recipe
 from components.weights.adapters.keys import Key, Role, no_target, parse_key, refuse_look_alikes
 from components.weights.adapters.scales import FASTVIDEO_FORMAT, NO_ALPHA, AlphaRule, alpha_rule
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.checkpoint import Piece
-from components.weights.header import FLOAT_DTYPES, Header, StoredTensor
-from components.weights.location import Location
-from components.weights.names import QkvOrder, RowMap, Target
-from components.weights.recipes import ADAPTER_RECIPES, adapter_recipe
+from components.weights.formats.checkpoint import Piece
+from components.weights.formats.header import FLOAT_DTYPES, Header, StoredTensor
+from components.weights.formats.names import QkvOrder, RowMap, Target
+from components.weights.sources.location import Location
+from components.weights.sources.recipes import ADAPTER_RECIPES, adapter_recipe
 
 _DECLARED_COUNTS: dict[str, tuple[str, ...]] = {
     "low_rank_tensors": (".lora_A.weight", ".lora_B.weight"),

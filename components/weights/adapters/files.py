@@ -6,8 +6,9 @@ from components.errors import RequestError
 from components.h3.config import TransformerConfig
 from components.weights.adapters.adapter import Adapter, recipe_for, resolve_adapter
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.catalog import released_adapter
-from components.weights.location import Location, locate
+from components.weights.sources.addresses import locate
+from components.weights.sources.catalog import released_adapter
+from components.weights.sources.location import Location
 
 
 def open_adapter(settings: AdapterLayer, base: TransformerConfig, offline: bool) -> Adapter:

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from components.errors import RequestError
-from components.weights.names import Target, find_module
+from components.weights.formats.names import Target, find_module
 
 Role = Literal["down", "up", "alpha", "delta", "replacement"]
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from components.errors import RequestError
 from components.files import read_json
-from components.weights.location import Location
-from components.weights.recipes import KNOWN_ALPHAS
+from components.weights.sources.location import Location
+from components.weights.sources.recipes import KNOWN_ALPHAS
 
 FASTVIDEO_FORMAT = "fastvideo-lora-v2"
 NO_ALPHA = "the rank, as the file records no alpha"

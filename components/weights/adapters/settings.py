@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from components.errors import RequestError
-from components.weights.recipes import ADAPTER_RECIPES
+from components.weights.sources.recipes import ADAPTER_RECIPES
 
 Mode = Literal["auto", "merge", "branch"]
 

@@ -4,7 +4,7 @@ from diffusers import MiniMaxH3Scheduler
 
 from components.errors import RequestError
 from components.h3.schedule import Recipe, Schedule, Scheduler, off_recipe_warning, uniform
-from components.weights.recipes import ADAPTER_RECIPES, FASTH3_V2
+from components.weights.sources.recipes import ADAPTER_RECIPES, FASTH3_V2
 
 BASE = Recipe("base", Schedule(uniform(49), 12, 3), distilled=False)
 V2 = Recipe("V2", FASTH3_V2)

@@ -5,7 +5,7 @@ import pytest
 
 from components.hardware import Hardware
 from components.mlx_backend.backend import MlxBackend
-from components.weights.header import Part, read_header
+from components.weights.formats.header import Part, read_header
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ from components.files import contained_name
 from components.h3.config import TransformerConfig
 from components.weights.adapters.adapter import resolve_adapter
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.checkpoint import resolve_checkpoint
-from components.weights.header import Header, StoredTensor, parse_header, read_header
-from components.weights.location import Local
+from components.weights.formats.checkpoint import resolve_checkpoint
+from components.weights.formats.header import Header, StoredTensor, parse_header, read_header
+from components.weights.sources.location import Local
 from tests.support.released import FILES, expand
 
 CONFIG = TransformerConfig(hidden=4, heads=2, head_dim=2, ffn=4, blocks=1, refiner_blocks=1, adaln_width=4)

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from components.weights import download
+from components.weights.sources import download
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs
 from tests.support.hub import COMMIT, serve

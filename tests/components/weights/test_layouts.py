@@ -9,7 +9,7 @@ import torch
 from comfy_kitchen.backends.eager import quantization as comfy
 from safetensors.torch import save_file
 
-from components.weights import transformer_source
+from components.weights.sources import transformer_source
 from tests.support import oracle
 from tests.support.checkpoints import replace_transformer, transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs, to_native

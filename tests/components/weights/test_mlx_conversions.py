@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 import torch
 
-from components.weights.recipes import FASTH3_V2
+from components.weights.sources.recipes import FASTH3_V2
 from tests.support import oracle
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import LINEARS, plain_lora, random_pairs

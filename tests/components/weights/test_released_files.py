@@ -4,8 +4,8 @@ import pytest
 
 import h3run
 from components.h3.config import TransformerConfig
-from components.weights.location import Local
-from components.weights.transformer_source import open_transformer
+from components.weights.sources.location import Local
+from components.weights.sources.transformer_source import open_transformer
 from tests.support.released import FILES, expand, released_file
 
 UNIFORM_4, UNIFORM_8 = [1, 0.947368, 0.857143, 0.666667, 0], [1, 0.988235, 0.972973, 0.952381]

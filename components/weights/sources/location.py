@@ -1,15 +1,11 @@
 """Where a file or folder of weights is: on this machine, or on the Hugging Face hub."""
 
-import re
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Protocol
 
 from components.errors import ResourceError
-from components.files import user_path
-from components.weights.header import Header, read_header
-
-_HUB_ADDRESS = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/+(?P<inside>.*))?", re.ASCII)
+from components.weights.formats.header import Header, read_header
 
 
 class Location(Protocol):
@@ -89,30 +85,8 @@ class Local:
         return [Local(path) for path in sorted(self.path.glob("*.safetensors")) if not path.name.startswith("._")]
 
 
-def locate(address: str, setting: str) -> Location:
-    """An existing path, else `owner/repository[@revision][/path]` on the hub. `hf://` in front insists on the hub."""
-    path = user_path(address)
-    insisted = address.startswith("hf://")
-    if address and not insisted and path.exists():
-        return Local(path)
-    match = _HUB_ADDRESS.fullmatch(address.removeprefix("hf://"))
-    if match is None or ".." in path.parts or not (insisted or _cannot_be_local(Path(address))):
-        raise ResourceError(
-            f"{setting}: {address!r} does not exist. Give a path on this machine, or hf://owner/repository[/path]."
-        )
-    from components.weights.hub import HubPath, HubRepository  # slow to import, and most paths are local
-
-    return HubPath(
-        HubRepository.named(match["repository"], match["revision"] or "main"), PurePosixPath(match["inside"] or "")
-    )
-
-
 def required(file: Location) -> Path:
     path = file.small_file()
     if path is None:
         raise ResourceError(f"{file} is missing. The checkpoint must be complete, in the released diffusers layout.")
     return path
-
-
-def _cannot_be_local(path: Path) -> bool:
-    return not Path(path.parts[0]).is_dir() and not path.parts[1].endswith(".safetensors")

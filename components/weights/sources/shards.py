@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from components.errors import RequestError, ResourceError
 from components.files import contained_name, read_json
-from components.weights.location import Location
+from components.weights.sources.location import Location
 
 _STEMS = ("diffusion_pytorch_model", "model")
 

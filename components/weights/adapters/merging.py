@@ -12,10 +12,10 @@ from components.errors import RequestError
 from components.h3.config import Shape
 from components.h3.layout import Indices
 from components.weights.adapters.adapter import Adapter, Pair
-from components.weights.checkpoint import Checkpoint, Piece
-from components.weights.decoded_rows import read_decoded
-from components.weights.names import RowMap
-from components.weights.reader import read_tensor
+from components.weights.formats.checkpoint import Checkpoint, Piece
+from components.weights.formats.decoded_rows import read_decoded
+from components.weights.formats.names import RowMap
+from components.weights.formats.reader import read_tensor
 
 # Small enough for a CPU's cache; large enough to keep a GPU busy.
 CPU_CHUNK_ELEMENTS = 1 << 21

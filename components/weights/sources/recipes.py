@@ -9,7 +9,7 @@ from components.errors import RequestError
 from components.files import read_json
 from components.h3.schedule import Recipe, Schedule, ladder, uniform
 from components.h3.tiles import TILE_ROWS
-from components.weights.location import Location, required
+from components.weights.sources.location import Location, required
 
 SIDECAR = "fastvideo_inference.json"
 SIDECAR_SCHEMA = "fasth3-inference-contract-v1"

@@ -12,15 +12,15 @@ import torch
 from components.backend import Tick, Weights
 from components.errors import H3Error
 from components.files import PARTIAL_SUFFIX, atomic, remove
-from components.weights.adaln import AdaLn, TimestepRows
 from components.weights.adapters.adapter import Adapter
-from components.weights.cache import Cache, CacheUnwritable, Entry, cache_key
-from components.weights.conversion import Converter
-from components.weights.digests import digests
-from components.weights.header import read_header
-from components.weights.merging import pair_scale
-from components.weights.tensor_files import load_tensors, save_tensors
-from components.weights.transformer_source import TransformerSource
+from components.weights.adapters.merging import pair_scale
+from components.weights.cache.adaln import AdaLn, TimestepRows
+from components.weights.cache.conversion import Converter
+from components.weights.cache.digests import digests
+from components.weights.cache.store import Cache, CacheUnwritable, Entry, cache_key
+from components.weights.formats.header import read_header
+from components.weights.formats.tensor_files import load_tensors, save_tensors
+from components.weights.sources.transformer_source import TransformerSource
 
 
 @dataclass(frozen=True)

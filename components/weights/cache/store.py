@@ -15,8 +15,8 @@ from filelock import FileLock
 from components.errors import H3Error, ResourceError
 from components.files import PARTIAL_SUFFIX, atomic, format_bytes, free_bytes, read_json, remove, write_json
 from components.h3.config import TransformerConfig
-from components.weights.location import Location
-from components.weights.transformer_source import TransformerSource
+from components.weights.sources.location import Location
+from components.weights.sources.transformer_source import TransformerSource
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -14,7 +14,7 @@ import torch
 
 from components.errors import ResourceError
 from components.h3.layout import Indices
-from components.weights.header import ITEM_BYTES, StoredTensor
+from components.weights.formats.header import ITEM_BYTES, StoredTensor
 
 DTYPES = {
     "BOOL": torch.bool,

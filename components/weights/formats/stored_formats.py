@@ -6,7 +6,7 @@ from pathlib import Path
 
 from components.errors import RequestError
 from components.h3.config import Shape
-from components.weights.header import StoredTensor, read_bytes
+from components.weights.formats.header import StoredTensor, read_bytes
 
 COMPANIONS = (".weight_scale", ".input_scale", ".comfy_quant", ".weight.scales", ".weight.biases")
 AFFINE_GROUP = 64

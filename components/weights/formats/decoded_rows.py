@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from components.h3.layout import Indices
-from components.weights.checkpoint import Piece
-from components.weights.reader import read_tensor
-from components.weights.stored_formats import AFFINE_GROUP, Affine, Scaled
+from components.weights.formats.checkpoint import Piece
+from components.weights.formats.reader import read_tensor
+from components.weights.formats.stored_formats import AFFINE_GROUP, Affine, Scaled
 
 
 def read_decoded(piece: Piece, stored_rows: Indices, device: str) -> Tensor:

@@ -1,6 +1,5 @@
 """The content of files, for cache keys. A large file is hashed once, and again only when it changes."""
 
-import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,9 +7,9 @@ from functools import cache
 from pathlib import Path
 
 from components.errors import H3Error, ResourceError
-from components.files import read_json, write_json
-from components.weights.cache import Cache, cache_key, hub_identity
-from components.weights.location import Location
+from components.files import read_json, sha256, write_json
+from components.weights.cache.store import Cache, cache_key, hub_identity
+from components.weights.sources.location import Location
 
 REMEMBER_FROM_BYTES = 16 << 20
 
@@ -37,8 +36,3 @@ def _remembered(path: Path, note: Path) -> str:
     with suppress(ResourceError):  # a read-only cache is reported where it costs more than a hash
         write_json(note, {"sha256": digest})
     return digest
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -14,9 +14,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from components.backend import Tick
 from components.errors import ResourceError
-from components.files import contained_name, format_bytes, free_bytes
-from components.weights.digests import sha256
-from components.weights.hub import HubPath, HubUnreachable, hub_errors, remote_metadata
+from components.files import contained_name, format_bytes, free_bytes, sha256
+from components.weights.sources.hub import HubPath, HubUnreachable, hub_errors, remote_metadata
 
 PARALLEL_FILES = 8
 RETRY_PAUSES = (1, 2, 4, 8, 15, 30)  # seconds, for as long as nothing arrives

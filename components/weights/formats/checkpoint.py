@@ -5,9 +5,9 @@ from typing import Any
 
 from components.errors import RequestError
 from components.h3.config import PATCH_WIDTH, Shape, TransformerConfig
-from components.weights.header import FLOAT_DTYPES, StoredTensor
-from components.weights.names import WRAPPERS, QkvOrder, RowMap, Target, find_module
-from components.weights.stored_formats import COMPANIONS, Encoding, encoding_of, logical_shape
+from components.weights.formats.header import FLOAT_DTYPES, StoredTensor
+from components.weights.formats.names import WRAPPERS, QkvOrder, RowMap, Target, find_module
+from components.weights.formats.stored_formats import COMPANIONS, Encoding, encoding_of, logical_shape
 
 BAKED_PREFIX = "__adaln_cache."
 _CURVE = "adaln_t_table"

@@ -13,8 +13,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from components.errors import H3Error, ResourceError
 from components.files import write_text
-from components.weights.header import Header, parse_header, read_header
-from components.weights.location import Location
+from components.weights.formats.header import Header, parse_header, read_header
+from components.weights.sources.location import Location
 
 
 class HubUnreachable(ResourceError):

@@ -11,12 +11,12 @@ from typing import Any, Literal
 from components.errors import RequestError, ResourceError
 from components.files import read_json
 from components.h3.config import TransformerConfig
-from components.weights.checkpoint import Checkpoint, resolve_checkpoint
-from components.weights.header import Header, StoredTensor, read_bytes
-from components.weights.location import Location
-from components.weights.names import QkvOrder
-from components.weights.shards import find_shards
-from components.weights.stored_formats import Affine, Scaled
+from components.weights.formats.checkpoint import Checkpoint, resolve_checkpoint
+from components.weights.formats.header import Header, StoredTensor, read_bytes
+from components.weights.formats.names import QkvOrder
+from components.weights.formats.stored_formats import Affine, Scaled
+from components.weights.sources.location import Location
+from components.weights.sources.shards import find_shards
 
 MLX_WEIGHTS, MLX_MANIFEST = "mlx_h3_dit.safetensors", "mlx_h3_dit.json"
 REF2VA_CURVE_SHA256 = "c02a6c11888297688c1e6278185ea1f947023acfc69f9003bbcdcec9a229a8e7"

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from components.weights.location import Location
+from components.weights.sources.location import Location
 
 
 class ReleasedAdapter(NamedTuple):

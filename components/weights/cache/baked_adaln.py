@@ -4,10 +4,10 @@ import torch
 
 from components.backend import Weights
 from components.h3.config import MODALITIES, VECTORS_PER_MODALITY
-from components.weights.adaln import AdaLn
-from components.weights.merging import MergedTensor
-from components.weights.reader import read_tensors
-from components.weights.transformer_source import TransformerSource
+from components.weights.adapters.merging import MergedTensor
+from components.weights.cache.adaln import AdaLn
+from components.weights.formats.reader import read_tensors
+from components.weights.sources.transformer_source import TransformerSource
 
 BF16_NOISE = 2e-3
 

@@ -8,8 +8,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from components.backend import Weights
-from components.weights.header import read_header
-from components.weights.reader import read_tensors
+from components.weights.formats.header import read_header
+from components.weights.formats.reader import read_tensors
 
 
 def save_tensors(path: Path, tensors: Weights, metadata: dict[str, str] | None = None) -> None:

@@ -10,10 +10,10 @@ from components.backend import WeightFormat, Weights
 from components.errors import RequestError
 from components.h3.config import TransformerConfig, full_name, is_matrix
 from components.weights.adapters.adapter import Adapter
-from components.weights.checkpoint import Checkpoint
-from components.weights.merging import ROW_MULTIPLE, Factors, MergedTensor
-from components.weights.reader import read_tensor
-from components.weights.stored_formats import Affine
+from components.weights.adapters.merging import ROW_MULTIPLE, Factors, MergedTensor
+from components.weights.formats.checkpoint import Checkpoint
+from components.weights.formats.reader import read_tensor
+from components.weights.formats.stored_formats import Affine
 
 MIN_KEPT = 0.9
 SAMPLE_ELEMENTS = 1 << 21

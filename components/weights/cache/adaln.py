@@ -11,8 +11,8 @@ from components.backend import ModulationTable, Tick, Weights
 from components.h3.config import MODALITIES, VECTORS_PER_MODALITY
 from components.h3.schedule import Schedule
 from components.weights.adapters.adapter import Adapter
-from components.weights.checkpoint import Checkpoint
-from components.weights.merging import MergedTensor
+from components.weights.adapters.merging import MergedTensor
+from components.weights.formats.checkpoint import Checkpoint
 
 VIDEO_TAG, TEXT_TAG, AUDIO_TAG = range(MODALITIES)
 

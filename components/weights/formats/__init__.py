@@ -1,0 +1,1 @@
+"""What bytes mean: headers, names, layouts and stored quantizations."""

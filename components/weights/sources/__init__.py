@@ -1,0 +1,1 @@
+"""Where files are: folders, the hub, and the catalog of released models."""
