@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from components.h3.attention import AttentionPolicy
-from components.h3.config import TransformerConfig
+from components.h3.config import PATCH_WIDTH, TransformerConfig
 from components.h3.layout import Floats, Layout
 from components.h3.prompt import PromptTokens
 from components.hardware import Device, Holding
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 Array = Any  # a back end's own float32 array, which supports `+` and `*`
 Weights = dict[str, "Tensor"]
 Tick = Callable[[int, int], None]  # (done, total)
+Seen = tuple[Array, list[Array]]  # the pictures' embeddings, and what is added to them after each of the first layers
 
 
 class WeightFormat(Protocol):
@@ -49,12 +51,20 @@ class Conditioning:
     layout: Layout
     attention: AttentionPolicy
     text: Tensor  # [text rows, text_dim]
-    keyframe_rows: Floats  # [keyframe rows, 96], already noised
+    given: list[Floats]  # each given block's rows, already noised: [rows, 96] of video or [rows, 32] of audio
     modulation: ModulationTable
 
 
 class Predictor(Protocol):
-    def __call__(self, video: Array, audio: Array, step: int) -> tuple[Array, Array]:
+    """A forward is `heads` of the last of `blocks` of `embed`. Blocks are watched or skipped from outside."""
+
+    def embed(self, video: Array, audio: Array) -> Array:
+        """The whole packed sequence, [rows, hidden]."""
+
+    def blocks(self, x: Array, step: int) -> Iterator[Array]:
+        """The sequence after each block in turn. It may be `x` itself, changed in place."""
+
+    def heads(self, x: Array, step: int) -> tuple[Array, Array]:
         """The velocities of the generated video and audio rows."""
 
     def kernels(self) -> dict[str, str]:
@@ -62,6 +72,16 @@ class Predictor(Protocol):
 
     def exact_share(self) -> float | None:
         """The share of key blocks that Sol read exactly, if Sol ran."""
+
+
+def forward(predictor: Predictor, video: Array, audio: Array, step: int) -> tuple[Array, Array]:
+    (x,) = deque(predictor.blocks(predictor.embed(video, audio), step), maxlen=1)
+    return predictor.heads(x, step)
+
+
+def input_layer(rows: Floats) -> str:
+    """Which of the transformer's input projections takes rows of this width."""
+    return "video_in" if rows.shape[1] == PATCH_WIDTH else "audio_in"
 
 
 class LargeModel(Protocol):
@@ -86,8 +106,8 @@ class Transformer(Protocol):
 
 
 class TextEncoder(LargeModel, Protocol):
-    def encode(self, tokens: PromptTokens, part: Part, tick: Tick) -> Tensor:
-        """The hidden state after layer 50, on the CPU. `part` has the vision tower if the tokens have pictures."""
+    def encode(self, tokens: PromptTokens, seen: Seen | None, tick: Tick) -> Tensor:
+        """The hidden state after layer 50, on the CPU. `seen` is the vision tower's output, if there are pictures."""
 
 
 class VideoDecoder(LargeModel, Protocol):
@@ -119,10 +139,13 @@ class Backend(Protocol):
 
     def video_decoder(self, part: Part, holding: Holding) -> VideoDecoder: ...
 
-    def encode_pictures(self, part: Part, pixels: Floats) -> Floats:
+    def vision_tower(self, part: Part) -> Callable[[PromptTokens], Seen]:
+        """Like the two below, it holds its weights on the device for as long as the function is kept."""
+
+    def picture_encoder(self, part: Part) -> Callable[[Floats], Floats]:
         """Normalised [n, 3, H, W] pictures to the [n, 48, H/16, W/16] means and log-variances of their latents."""
 
-    def decode_audio(self, part: Part, latents: Floats) -> Floats:
+    def audio_decoder(self, part: Part) -> Callable[[Floats], Floats]:
         """[2, 32, A] in the VAE's own scale, to [2, samples]."""
 
     def to_device(self, values: Floats) -> Array: ...
@@ -141,3 +164,6 @@ class Backend(Protocol):
 
     def peak_bytes(self) -> int:
         """Waits for the device. Zero where its memory is not counted apart from the host's."""
+
+    def peak_reserved_bytes(self) -> int:
+        """The same, with the freed memory that the allocator keeps. This is nearer to what the driver reports."""

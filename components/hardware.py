@@ -21,11 +21,16 @@ class Holding:
     """Where one large model's layers are.
 
     Resident ones stay on the device. Staged ones are all on it during their stage, and streamed ones one at a time;
-    otherwise both wait in host memory, or on disk without `on_host`.
+    otherwise both wait in host memory, or on disk without `on_host`. The first `kept_share` of a streamed model's
+    layers stay on the device from their first use on, as resident ones do.
     """
 
     placement: Placement
     on_host: bool = False
+    kept_share: float = 0.0
+
+    def kept_layers(self, layers: int) -> int:
+        return layers if self.placement == "resident" else int(self.kept_share * layers + 1e-9)
 
 
 @dataclass(frozen=True)

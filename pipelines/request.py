@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from components.errors import RequestError
 from components.files import read_text, user_path
 from components.h3.geometry import FPS, MAX_ASPECT, Geometry, canvas_for, nearest_side, round_up_frames
-from components.h3.layout import Anchor
+from components.h3.layout import Given
 from components.media.pictures import Picture, fit_picture, load_picture
 from components.weights.model import ModelSettings
+
+Anchor = Literal["first", "last"]
 
 MAX_PROMPT_BYTES = 1 << 18
 MAX_PROMPT_FILE_BYTES = 4 * MAX_PROMPT_BYTES
@@ -77,8 +79,9 @@ class Request:
     warnings: tuple[str, ...]
 
     @property
-    def anchors(self) -> tuple[Anchor, ...]:
-        return tuple(keyframe.anchor for keyframe in self.keyframes)
+    def given(self) -> tuple[Given, ...]:
+        last = self.geometry.frames - 1
+        return tuple(Given(0 if keyframe.anchor == "first" else last) for keyframe in self.keyframes)
 
 
 def resolve_request(asked: RequestSettings, model: ModelSettings, canvas_limit: tuple[int, int] | None) -> Request:

@@ -22,6 +22,7 @@ from mlx_vlm.models.qwen3_vl.vision import VisionModel
 
 from benchmarks.mlx.stand_ins import allocating_like_metal
 from benchmarks.mlx.workloads import conditioning, first_frame_layout, noise, random_unit, write_zeros
+from components.backend import forward
 from components.h3.config import Shape, TransformerConfig
 from components.h3.geometry import Geometry
 from components.h3.prompt import VisionTokens, assemble_prompt
@@ -31,7 +32,14 @@ from components.mlx_backend.affine import Affine
 from components.mlx_backend.backend import MlxBackend
 from components.mlx_backend.linear import MlxFormat
 from components.mlx_backend.modules import released_shapes
-from components.mlx_backend.text_encoder import EMBEDDINGS, LAYERS, VISION_TOWER, text_config, vision_config
+from components.mlx_backend.text_encoder import (
+    EMBEDDINGS,
+    LAYERS,
+    VISION_TOWER,
+    VisionTower,
+    text_config,
+    vision_config,
+)
 from components.tracking.memory import HostPeak, trim_host_memory
 from components.weights.formats.header import Part
 
@@ -88,7 +96,11 @@ def text_encoder(folder: Path) -> Iterator[Row]:
         encoder = MlxBackend(hardware).text_encoder(part, Holding("streamed"))
         return Row(
             f"Streamed encoder, {len(tokens.ids)} tokens{', a picture' * pictures}, {hardware.dtype}",
-            _process_growth(lambda: encoder.encode(tokens, part, stop_early)),
+            _process_growth(
+                lambda: encoder.encode(
+                    tokens, VisionTower(part, encoder.dtype)(tokens) if len(tokens.grids) else None, stop_early
+                )
+            ),
             footprint.text_encoder_bytes(
                 _weights(layers[0]), pictures * _weights(tower), len(tokens.ids), hardware.item_bytes
             ),
@@ -107,7 +119,7 @@ def video_vae(folder: Path) -> Iterator[Row]:
     decoder = backend.video_decoder(part, Holding("staged"))
     yield Row(
         "Keyframe encoder, one tile",
-        _process_growth(lambda: backend.encode_pictures(part, pixels)),
+        _process_growth(lambda: backend.picture_encoder(part)(pixels)),
         footprint.picture_encoder_bytes(_weights(shapes, "encoder."), geometry),
     )
     yield Row(
@@ -136,7 +148,7 @@ def _forward(
     mx.eval(latents)
     backend.reset_peak()
     before = backend.peak_bytes()
-    predictor(*latents, 0)
+    forward(predictor, *latents, 0)
     is_quantized = isinstance(weight_format, Affine)
     return Row(
         f"Activations, {layout.rows:,} rows, {'VSA' if gated else 'dense'}, {backend.hardware.dtype}"

@@ -11,7 +11,7 @@ import torch
 from mlx_vlm.models.minimax_h3.transformer import MiniMaxH3Transformer
 
 from benchmarks.mlx.workloads import conditioning, first_frame_layout, noise
-from components.backend import ModulationTable, Weights
+from components.backend import ModulationTable, Weights, forward
 from components.h3.config import SHARED_UNIT, TransformerConfig
 from components.h3.geometry import Geometry
 from components.h3.layout import Slot
@@ -71,7 +71,7 @@ def _forwards(hardware: Hardware, geometry: Geometry) -> tuple[Forward, Forward,
 
     slots, rows = layout.slots(), np.arange(layout.rows)
     is_text, is_audio = rows < layout.text_rows, slots == Slot.AUDIO
-    values = mx.concatenate([mx.array(request.keyframe_rows), video]), audio, from_torch(request.text)
+    values = mx.concatenate([mx.array(request.given[0]), video]), audio, from_torch(request.text)
     places = (TIMESTEP_OF_SLOT[slots], TAG_OF_SLOT[slots], layout.positions().astype(np.float32))
     kinds = (rows[~is_text & ~is_audio], rows[is_audio], rows[is_text])
     inputs = evaluated([*(x[None] for x in values), timesteps, *map(mx.array, (*places, *kinds))])
@@ -81,7 +81,7 @@ def _forwards(hardware: Hardware, geometry: Geometry) -> tuple[Forward, Forward,
         sample: mx.array = evaluated([output.sample, output.audio_sample])[0]
         return sample[0, geometry.frame_rows :]
 
-    return lambda: predictor(video, audio, 0)[0], theirs, layout.rows
+    return lambda: forward(predictor, video, audio, 0)[0], theirs, layout.rows
 
 
 def _unit(peer: Any, unit: str) -> Weights:

@@ -13,7 +13,7 @@ from components.backend import Conditioning, ModulationTable, WeightFormat, Weig
 from components.h3.attention import Dense, Trained
 from components.h3.config import AUDIO_CHANNELS, PATCH_WIDTH, Shape, TransformerConfig, is_matrix
 from components.h3.geometry import Geometry
-from components.h3.layout import Layout, Slot
+from components.h3.layout import Given, Layout, Slot
 from components.h3.tiles import box_order
 from components.weights.formats.header import ITEM_BYTES, StoredTensor, read_header
 
@@ -22,7 +22,7 @@ DISTINCT_ROWS = 64
 
 def first_frame_layout(geometry: Geometry, prompt_rows: int) -> Layout:
     is_vision = np.repeat([False, True, False], [6, geometry.frame_rows + 2, prompt_rows])
-    return Layout(geometry, is_vision, ("first",), box_order(geometry))
+    return Layout(geometry, is_vision, (Given(0),), box_order(geometry))
 
 
 def conditioning(config: TransformerConfig, layout: Layout) -> Conditioning:
@@ -33,7 +33,7 @@ def conditioning(config: TransformerConfig, layout: Layout) -> Conditioning:
         layout,
         Trained(sparsity=0.8) if config.gated else Dense(),
         torch.randn(layout.text_rows, config.text_dim),
-        torch.randn(layout.geometry.frame_rows, PATCH_WIDTH).numpy(),
+        [torch.randn(layout.geometry.frame_rows, PATCH_WIDTH).numpy()],
         modulation,
     )
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.speed.bench import Bench, print_table
-from components.backend import Conditioning, ModulationTable, Weights
+from components.backend import Conditioning, ModulationTable, Weights, forward
 from components.h3.attention import AttentionPolicy, Dense, Sol, Trained
 from components.h3.config import AUDIO_CHANNELS, PATCH_WIDTH, SHARED_UNIT, TransformerConfig, is_matrix
 from components.h3.geometry import Geometry
@@ -77,11 +77,11 @@ class Workload:
         model.warm_up(layout, variant.policy)
         by_slot = self.block_modulation[[0, 1, 2, 0]].expand(1, config.blocks, -1, -1, -1)
         modulation = ModulationTable(by_slot, torch.zeros(1, 2, 2, config.hidden))
-        no_keyframes = np.zeros((0, PATCH_WIDTH), dtype=np.float32)
-        return model.predictor(Conditioning(layout, variant.policy, self.text, no_keyframes, modulation))
+        return model.predictor(Conditioning(layout, variant.policy, self.text, [], modulation))
 
     def forward(self, predictor: Predictor) -> Tensor:
-        return predictor(self.video, self.audio, 0)[0]
+        velocity: Tensor = forward(predictor, self.video, self.audio, 0)[0]
+        return velocity
 
     def flops(self, variant: Variant, share: float | None = None) -> float:
         config = replace(self.config, gated=isinstance(variant.policy, Trained))

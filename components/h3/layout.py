@@ -1,8 +1,9 @@
-"""The packed sequence `[text | keyframes | audio | video]`: which row is what, and where it is in time and space."""
+"""The packed sequence `[text | given blocks | audio | video]`: which row is what, and where it is in time and space."""
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 from components.h3.config import AUDIO_CHANNELS, PATCH_WIDTH, VIDEO_CHANNELS, TransformerConfig
 from components.h3.geometry import CHUNK_LATENTS, Geometry
 
-Anchor = Literal["first", "last"]
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
+Positions = NDArray[np.float64]  # [rows, (time, height, width)]
+Grid = tuple[int, int, int]  # rows along time, height and width
 
 TIME_PER_FRAME = 5 / 3  # the rotary time axis counts audio latents, at 40 a second
 SPATIAL_SPAN = 32
@@ -35,14 +37,38 @@ class Run(NamedTuple):
     slot: int
 
 
+@dataclass(frozen=True)
+class Given:
+    """Latents that the model reads and never steps, such as a keyframe. They start at `frame` of the clip."""
+
+    frame: int
+
+
+class Segment(NamedTuple):
+    slots: Indices  # for each row
+    positions: Positions
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     geometry: Geometry
     is_vision: NDArray[np.bool_]  # for each text row
-    anchors: tuple[Anchor, ...]
+    given: tuple[Given, ...]
     # Packed video row i is raster row video_order[i]. Attention does not care about the order of rows, so sparse
     # attention has them put in tile order once a request, and no block ever moves them.
     video_order: Indices
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        """The text, each given block, the audio and the video. The clip's time starts where the text ends."""
+        grid, start = self.geometry.grid, self.text_rows
+        text = np.arange(self.text_rows, dtype=np.float64)[:, None] * [1, 0, 0]
+        return [
+            Segment(np.where(self.is_vision, Slot.VIDEO, Slot.TEXT), text),
+            *(_segment(Slot.KEYFRAME, _pictures((1, *grid[1:]), start, block.frame)) for block in self.given),
+            _segment(Slot.AUDIO, _sound(self.geometry.audio_latents, grid, start)),
+            _segment(Slot.VIDEO, _pictures(grid, start, 0)[self.video_order]),
+        ]
 
     @property
     def text_rows(self) -> int:
@@ -50,44 +76,26 @@ class Layout:
 
     @property
     def audio_start(self) -> int:
-        return self.text_rows + len(self.anchors) * self.geometry.frame_rows
+        return self.video_start - len(self.segments[-2].slots)
 
     @property
     def video_start(self) -> int:
-        return self.audio_start + self.geometry.audio_rows
+        return self.rows - len(self.segments[-1].slots)
 
     @property
     def rows(self) -> int:
-        return self.video_start + self.geometry.video_rows
+        return sum(len(segment.slots) for segment in self.segments)
 
     def slots(self) -> Indices:
-        lengths = np.diff([self.text_rows, self.audio_start, self.video_start, self.rows])
-        text = np.where(self.is_vision, Slot.VIDEO, Slot.TEXT)
-        return np.concatenate([text, np.repeat([Slot.KEYFRAME, Slot.AUDIO, Slot.VIDEO], lengths)])
+        return np.concatenate([segment.slots for segment in self.segments])
 
     def runs(self) -> tuple[Run, ...]:
         slots = self.slots()
         starts = np.flatnonzero(np.diff(slots, prepend=-1)).tolist()
         return tuple(Run(a, b, int(slots[a])) for a, b in zip(starts, [*starts[1:], self.rows], strict=True))
 
-    def positions(self) -> NDArray[np.float64]:
-        """(time, height, width) of every row. The clip's time starts where the text ends."""
-        latent_frames, down, across = self.geometry.grid
-        heights, widths = (_centred_axis(count, down * across) for count in (down, across))
-
-        def pictures(frame_numbers: object) -> NDArray[np.float64]:
-            times = self.text_rows + TIME_PER_FRAME * np.asarray(frame_numbers, dtype=np.float64)
-            return np.stack(np.meshgrid(times, heights, widths, indexing="ij"), axis=-1).reshape(-1, 3)
-
-        text = np.zeros((self.text_rows, 3))
-        text[:, 0] = np.arange(self.text_rows)
-        keyframes = pictures([0 if anchor == "first" else self.geometry.frames - 1 for anchor in self.anchors])
-        audio = np.zeros((2, self.geometry.audio_latents, 3))
-        audio[..., 0] = self.text_rows + np.arange(self.geometry.audio_latents)
-        audio[..., 2] = widths[[0, -1], None]  # the left and right channels sit at the picture's edges
-        frames_covered = np.where(np.arange(latent_frames) % CHUNK_LATENTS, 4, 1)
-        video = pictures(frames_covered.cumsum() - frames_covered)[self.video_order]
-        return np.concatenate([text, keyframes, audio.reshape(-1, 3), video])
+    def positions(self) -> Positions:
+        return np.concatenate([segment.positions for segment in self.segments])
 
     def rotary_angles(self, config: TransformerConfig) -> Floats:
         """[rows, n]. Angle i turns channels i and n + i of a head; channels from 2n on are left alone."""
@@ -112,6 +120,26 @@ def patchify(latents: Floats) -> Floats:
     channels, time, height, width = latents.shape
     patches = latents.reshape(channels, time, height // 2, 2, width // 2, 2)
     return patches.transpose(1, 2, 4, 0, 3, 5).reshape(-1, PATCH_WIDTH)
+
+
+def _segment(slot: Slot, positions: Positions) -> Segment:
+    return Segment(np.full(len(positions), slot, dtype=np.int64), positions)
+
+
+def _pictures(grid: Grid, start: float, first_frame: int) -> Positions:
+    latent_frames, down, across = grid
+    frames_covered = np.where(np.arange(latent_frames) % CHUNK_LATENTS, 4, 1)
+    times = start + TIME_PER_FRAME * (first_frame + frames_covered.cumsum() - frames_covered)
+    heights, widths = (_centred_axis(count, down * across) for count in (down, across))
+    return np.stack(np.meshgrid(times, heights, widths, indexing="ij"), axis=-1).reshape(-1, 3)
+
+
+def _sound(latents: int, grid: Grid, start: float) -> Positions:
+    """The left channel and then the right, which sit at the picture's edges."""
+    positions = np.zeros((2, latents, 3))
+    positions[..., 0] = start + np.arange(latents)
+    positions[..., 2] = _centred_axis(grid[2], grid[1] * grid[2])[[0, -1], None]
+    return positions.reshape(-1, 3)
 
 
 def _centred_axis(count: int, area: int) -> NDArray[np.float64]:

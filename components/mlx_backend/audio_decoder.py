@@ -1,5 +1,6 @@
 """The audio VAE's decoder, from mlx-vlm's modules. It stays in float32, because BF16 degrades it audibly."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
@@ -39,13 +40,13 @@ class AudioDecoder(Module):
         return shapes
 
 
-def decode_audio(part: Part, latents: Floats) -> Floats:
+def audio_decoder(part: Part) -> Callable[[Floats], Floats]:
     with reading_config("audio VAE"):
         model = AudioDecoder(part.config)
     shapes = model.released_shapes()
     require(part, shapes)
-    weights = MiniMaxH3AudioVAE.sanitize({name: read_array(part.tensors[name], mx.float32) for name in shapes})
+    weights = MiniMaxH3AudioVAE.sanitize({name: read_array(part, name, mx.float32) for name in shapes})
     model.load_weights([(name, evaluated(weight)) for name, weight in weights.items()])
     for block in model.decoder.resblocks:
         block["activations"] = list(map(eager, block.activations))  # each unfolds its input twelvefold
-    return np.stack([np.array(model(mx.array(channel))) for channel in latents])
+    return lambda latents: np.stack([np.array(model(mx.array(channel))) for channel in latents])

@@ -13,10 +13,10 @@ from components.h3.config import TransformerConfig
 from components.h3.layout import Floats
 from components.hardware import Device, Hardware, Holding
 from components.mlx_backend.arrays import DTYPES, all_finite
-from components.mlx_backend.audio_decoder import decode_audio
+from components.mlx_backend.audio_decoder import audio_decoder
 from components.mlx_backend.linear import MlxFormat, Unquantized
-from components.mlx_backend.picture_encoder import encode_pictures
-from components.mlx_backend.text_encoder import TextEncoder
+from components.mlx_backend.picture_encoder import picture_encoder
+from components.mlx_backend.text_encoder import TextEncoder, VisionTower
 from components.mlx_backend.transformer import Transformer
 from components.mlx_backend.video_decoder import VideoDecoder
 from components.tracking.memory import host_memory_limit
@@ -66,11 +66,14 @@ class MlxBackend:
     def video_decoder(self, part: Part, holding: Holding) -> VideoDecoder:
         return VideoDecoder(part, self.dtype, holding)
 
-    def encode_pictures(self, part: Part, pixels: Floats) -> Floats:
-        return encode_pictures(part, pixels)
+    def vision_tower(self, part: Part) -> VisionTower:
+        return VisionTower(part, self.dtype)
 
-    def decode_audio(self, part: Part, latents: Floats) -> Floats:
-        return decode_audio(part, latents)
+    def picture_encoder(self, part: Part) -> Callable[[Floats], Floats]:
+        return picture_encoder(part)
+
+    def audio_decoder(self, part: Part) -> Callable[[Floats], Floats]:
+        return audio_decoder(part)
 
     def to_device(self, values: Floats) -> mx.array:
         return mx.array(values, mx.float32)
@@ -97,6 +100,9 @@ class MlxBackend:
     def peak_bytes(self) -> int:
         mx.synchronize()
         return max(mx.get_peak_memory(), mx.get_active_memory())  # the peak moves only on an allocation
+
+    def peak_reserved_bytes(self) -> int:
+        return max(self.peak_bytes(), mx.get_active_memory() + mx.get_cache_memory())
 
 
 def _metal_device() -> Device:

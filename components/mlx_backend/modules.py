@@ -12,8 +12,8 @@ from components.errors import RequestError
 from components.h3.config import Shape
 from components.mlx_backend.arrays import evaluated, from_torch
 from components.tracking.memory import trim_heap
-from components.weights.formats.header import FLOAT_DTYPES, Part, StoredTensor
-from components.weights.formats.reader import read_tensor
+from components.weights.formats.header import FLOAT_DTYPES, Part
+from components.weights.formats.part_reader import read_weights
 
 Loaded = TypeVar("Loaded", bound=Module)
 TRIM_FROM_BYTES = 8 << 20  # beside reading this much, a trim is quick
@@ -54,10 +54,10 @@ def require(part: Part, shapes: Mapping[str, Shape]) -> None:
             )
 
 
-def read_array(stored: StoredTensor, dtype: mx.Dtype) -> mx.array:
-    if stored.nbytes >= TRIM_FROM_BYTES:
+def read_array(part: Part, name: str, dtype: mx.Dtype) -> mx.array:
+    if part.tensors[name].nbytes >= TRIM_FROM_BYTES:
         trim_heap()
-    array = from_torch(read_tensor(stored)).astype(dtype)
+    array = from_torch(read_weights(part, [name])[name]).astype(dtype)
     return evaluated(mx.contiguous(mx.moveaxis(array, 1, 4)) if array.ndim == 5 else array)
 
 
@@ -70,8 +70,6 @@ def load(module: Loaded, part: Part, prefix: str, dtype_of: Callable[[str], mx.D
     """Reads one tensor at a time, so that only one is ever in memory twice."""
     shapes = released_shapes(module, prefix)
     require(part, shapes)
-    module.load_weights(
-        [(name.removeprefix(prefix), read_array(part.tensors[name], dtype_of(name))) for name in shapes]
-    )
+    module.load_weights([(name.removeprefix(prefix), read_array(part, name, dtype_of(name))) for name in shapes])
     module.eval()
     return module

@@ -1,5 +1,8 @@
 """The video VAE's encoder, from mlx-vlm's modules, for single frames in float32."""
 
+from collections.abc import Callable
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 from mlx_vlm.models.minimax_h3.config import MiniMaxH3VideoVAEConfig
@@ -14,8 +17,11 @@ from components.tracking.memory import trim_host_memory
 from components.weights.formats.header import Part
 
 
-def encode_pictures(part: Part, pixels: Floats) -> Floats:
-    vae = _load_for_single_frames(part)
+def picture_encoder(part: Part) -> Callable[[Floats], Floats]:
+    return partial(_encode_pictures, _load_for_single_frames(part))
+
+
+def _encode_pictures(vae: MiniMaxH3VideoVAE, pixels: Floats) -> Floats:
     tiling = Tiling(*(side // PIXELS_PER_LATENT for side in pixels.shape[2:]))
 
     def encode(picture: Floats) -> mx.array:

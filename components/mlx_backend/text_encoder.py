@@ -10,7 +10,7 @@ from mlx_vlm.models.qwen3_vl.config import TextConfig, VisionConfig
 from mlx_vlm.models.qwen3_vl.language import Qwen3VLDecoderLayer, Qwen3VLRotaryEmbedding
 from mlx_vlm.models.qwen3_vl.vision import VisionModel
 
-from components.backend import Tick
+from components.backend import Seen, Tick
 from components.errors import RequestError
 from components.h3.layout import Indices
 from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
@@ -20,7 +20,7 @@ from components.mlx_backend.layers import Layers
 from components.mlx_backend.modules import eager, load, reading_config, released_shapes, require
 from components.tracking.memory import trim_host_memory
 from components.weights.formats.header import Part
-from components.weights.formats.reader import read_tensor
+from components.weights.formats.part_reader import read_rows
 
 EMBEDDINGS = "model.language_model.embed_tokens.weight"
 LAYERS = [f"model.language_model.layers.{index}." for index in range(TEXT_ENCODER_LAYERS)]
@@ -35,17 +35,17 @@ class TextEncoder:
         require(part, {EMBEDDINGS: (config.vocab_size, config.hidden_size)})
         for prefix in LAYERS:
             require(part, released_shapes(layer, prefix))
-        self.embeddings, self.dtype = part.tensors[EMBEDDINGS], dtype
+        self.part, self.vocabulary, self.dtype = part, config.vocab_size, dtype
         self.rotary: Qwen3VLRotaryEmbedding = layer.self_attn.rotary_emb
         self.layers = Layers(
             LAYERS, lambda prefix: load(Qwen3VLDecoderLayer(config, 0), part, prefix, lambda _: dtype), holding
         )
 
-    def encode(self, tokens: PromptTokens, part: Part, tick: Tick) -> torch.Tensor:
+    def encode(self, tokens: PromptTokens, seen: Seen | None, tick: Tick) -> torch.Tensor:
         x, picture_rows = self._embed(tokens.ids), mx.array(tokens.picture_rows, mx.int32)
         deepstack: list[mx.array] = []
-        if len(tokens.grids):
-            x[picture_rows], deepstack = self._see(tokens, part)
+        if seen:
+            x[picture_rows], deepstack = seen
             mx.clear_cache()
             trim_host_memory()  # the tower's many small tensors would otherwise stay with the allocator
         # Without the angles, a layer on a Mac would launch a custom Metal kernel, even on the CPU device.
@@ -65,22 +65,26 @@ class TextEncoder:
         self.layers.release()
 
     def _embed(self, ids: Indices) -> mx.array:
-        if ids.max() >= self.embeddings.shape[0]:
+        if ids.max() >= self.vocabulary:
             raise RequestError(
-                f"The tokenizer gave token {ids.max()}, but the text encoder knows only {self.embeddings.shape[0]}. "
+                f"The tokenizer gave token {ids.max()}, but the text encoder knows only {self.vocabulary}. "
                 "Take both from one model."
             )
         distinct, places = np.unique(ids, return_inverse=True)
-        return from_torch(read_tensor(self.embeddings, distinct)).astype(self.dtype)[mx.array(places, mx.int32)]
+        return from_torch(read_rows(self.part, EMBEDDINGS, distinct)).astype(self.dtype)[mx.array(places, mx.int32)]
 
-    def _see(self, tokens: PromptTokens, part: Part) -> tuple[mx.array, list[mx.array]]:
-        """The pictures' embeddings, and what is added to their rows after each of the first few layers."""
+
+class VisionTower:
+    def __init__(self, part: Part, dtype: mx.Dtype) -> None:
         with reading_config("text encoder"):
             tower: Any = VisionModel(vision_config(part.config))
-        load(tower, part, VISION_TOWER, lambda _: self.dtype)
+        load(tower, part, VISION_TOWER, lambda _: dtype)
         tower.blocks = list(map(eager, tower.blocks))
-        embeddings, deepstack = evaluated(tower(mx.array(tokens.patches, self.dtype), mx.array(tokens.grids, mx.int32)))
-        return embeddings, deepstack
+        self.tower, self.dtype = tower, dtype
+
+    def __call__(self, tokens: PromptTokens) -> Seen:
+        seen: Seen = evaluated(self.tower(mx.array(tokens.patches, self.dtype), mx.array(tokens.grids, mx.int32)))
+        return seen
 
 
 def text_config(config: dict[str, Any]) -> TextConfig:

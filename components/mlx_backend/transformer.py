@@ -1,12 +1,12 @@
 """The H3 transformer, for inference: one packed sequence of text, keyframe, audio and video rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 
-from components.backend import Conditioning, Tick, Weights
+from components.backend import Conditioning, Tick, Weights, input_layer
 from components.errors import RequestError
 from components.h3.attention import AttentionPolicy, Sol, Trained
 from components.h3.config import SHARED_UNIT, TransformerConfig
@@ -147,16 +147,19 @@ class Predictor:
         attention = _attention(conditioning.attention, self.layout)
         self.sequence = Sequence.of(self.layout.slots(), self.layout.rotary_angles(model.config), attention)
         self.fixed_rows = [self._refine(model.embed("text_in", from_torch(conditioning.text)))]
-        if self.layout.anchors:
-            self.fixed_rows.append(evaluated(model.embed("video_in", mx.array(conditioning.keyframe_rows))))
+        self.fixed_rows += [evaluated(model.embed(input_layer(rows), mx.array(rows))) for rows in conditioning.given]
 
-    def __call__(self, video: mx.array, audio: mx.array, step: int) -> tuple[mx.array, mx.array]:
-        model, layout = self.model, self.layout
-        x = joined([*self.fixed_rows, model.embed("audio_in", audio), model.embed("video_in", video)])
-        for index in range(len(model.blocks)):
+    def embed(self, video: mx.array, audio: mx.array) -> mx.array:
+        return joined([*self.fixed_rows, self.model.embed("audio_in", audio), self.model.embed("video_in", video)])
+
+    def blocks(self, x: mx.array, step: int) -> Iterator[mx.array]:
+        for index in range(len(self.model.blocks)):
             modulation = from_torch(self.modulation.blocks[step, index].float())
-            x = model.blocks[index](x, modulation, self.sequence, step, index)
-        final = from_torch(self.modulation.final[step].float())
+            x = self.model.blocks[index](x, modulation, self.sequence, step, index)
+            yield x
+
+    def heads(self, x: mx.array, step: int) -> tuple[mx.array, mx.array]:
+        layout, final = self.layout, from_torch(self.modulation.final[step].float())
         return (
             self._head("video_out", x[layout.video_start :], final[0]),
             self._head("audio_out", x[layout.audio_start : layout.video_start], final[1]),

@@ -10,6 +10,7 @@ from components.backend import Weights
 from components.errors import ResourceError
 from components.h3.config import TransformerConfig
 from components.h3.layout import Floats
+from components.h3.prompt import PromptTokens
 from components.hardware import Device, Hardware, Holding
 from components.torch_backend.linear import TorchFormat, Unquantized
 from components.torch_backend.operations import Operations
@@ -57,15 +58,20 @@ class TorchBackend:
 
         return VideoDecoder(part, self.target, self.target.type != "cpu" and self.dtype != torch.float32, holding)
 
-    def encode_pictures(self, part: Part, pixels: Floats) -> Floats:
-        from components.torch_backend.decoders import encode_pictures
+    def vision_tower(self, part: Part) -> Callable[[PromptTokens], backend.Seen]:
+        from components.torch_backend.text_encoder import VisionTower
 
-        return encode_pictures(part, pixels, self.target)
+        return VisionTower(part, self.target, self.dtype)
 
-    def decode_audio(self, part: Part, latents: Floats) -> Floats:
-        from components.torch_backend.decoders import decode_audio
+    def picture_encoder(self, part: Part) -> Callable[[Floats], Floats]:
+        from components.torch_backend.decoders import PictureEncoder
 
-        return decode_audio(part, latents, self.target)
+        return PictureEncoder(part, self.target)
+
+    def audio_decoder(self, part: Part) -> Callable[[Floats], Floats]:
+        from components.torch_backend.decoders import AudioDecoder
+
+        return AudioDecoder(part, self.target)
 
     def to_device(self, values: Floats) -> Tensor:
         return torch.from_numpy(values).to(self.target)
@@ -95,6 +101,9 @@ class TorchBackend:
             return 0
         torch.cuda.synchronize(self.target)
         return torch.cuda.max_memory_allocated(self.target)
+
+    def peak_reserved_bytes(self) -> int:
+        return torch.cuda.max_memory_reserved(self.target) if self.on_cuda else 0
 
 
 def _find_gpu() -> Device:

@@ -25,17 +25,23 @@ TILES_PER_BATCH = {"cpu": 1, "cuda": 28}  # 28 tiles are one chunk of 1344x768
 _KEPT_IN_FLOAT32 = ("norm", "scale")
 
 
-@torch.no_grad()
-def encode_pictures(part: Part, pixels: Floats, device: torch.device) -> Floats:
-    vae = _vae(AutoencoderKLMiniMaxH3, part, ("encoder", "quant_conv"), device)
-    pictures = torch.from_numpy(pixels).to(device)[:, None, :, None]
-    return _to_numpy(torch.cat([vae.encode(picture).latent_dist.parameters[:, :, 0] for picture in pictures]))
+class PictureEncoder:
+    def __init__(self, part: Part, device: torch.device) -> None:
+        self.vae, self.device = _vae(AutoencoderKLMiniMaxH3, part, ("encoder", "quant_conv"), device), device
+
+    @torch.no_grad()
+    def __call__(self, pixels: Floats) -> Floats:
+        pictures = torch.from_numpy(pixels).to(self.device)[:, None, :, None]
+        return _to_numpy(torch.cat([self.vae.encode(picture).latent_dist.parameters[:, :, 0] for picture in pictures]))
 
 
-@torch.no_grad()
-def decode_audio(part: Part, latents: Floats, device: torch.device) -> Floats:
-    vae = _vae(AutoencoderKLMiniMaxH3Audio, part, ("dec_in_proj", "decoder"), device)
-    return _to_numpy(vae.decode(torch.from_numpy(latents).to(device)).sample[:, 0])
+class AudioDecoder:
+    def __init__(self, part: Part, device: torch.device) -> None:
+        self.vae, self.device = _vae(AutoencoderKLMiniMaxH3Audio, part, ("dec_in_proj", "decoder"), device), device
+
+    @torch.no_grad()
+    def __call__(self, latents: Floats) -> Floats:
+        return _to_numpy(self.vae.decode(torch.from_numpy(latents).to(self.device)).sample[:, 0])
 
 
 class VideoDecoder:

@@ -57,9 +57,8 @@ class LayerStack(nn.Module):
         super().__init__()
         stored = {prefix: stored_for(layer, part, prefix) for prefix in prefixes}
         self.unregistered = (layer, layer.state_dict())  # hidden from `state_dict` and `to`
-        self.layers = Layers(
-            prefixes, lambda prefix: _read(stored[prefix], dtype_of, device.type == "cuda"), dict, device, holding
-        )
+        pinned = device.type == "cuda" and not holding.on_host  # `Layers` pins what it keeps in its own way
+        self.layers = Layers(prefixes, lambda prefix: _read(stored[prefix], dtype_of, pinned), dict, device, holding)
 
     def __iter__(self) -> Iterator[nn.Module]:
         layer, empty = self.unregistered

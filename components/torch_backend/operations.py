@@ -68,7 +68,7 @@ class Operations:
 
     def check(self, policy: AttentionPolicy, layout: Layout) -> None:
         """Compile each fast kernel and compare it with its PyTorch statement, once for each device and shape."""
-        sizes = self.config, layout.geometry, layout.anchors  # not the prompt, or every request would pay for a check
+        sizes = self.config, layout.geometry, layout.given  # not the prompt, or every request would pay for a check
         shape = self.device, self.dtype, self.passes.name, policy, sizes
         if not self.uses_kernels or shape in _checked:
             return

@@ -13,34 +13,33 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import (
     Qwen3VLVisionModel,
 )
 
-from components.backend import Tick
+from components.backend import Seen, Tick
 from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
 from components.hardware import Holding
 from components.torch_backend.modules import LayerStack, load, without_weights
 from components.weights.formats.header import Part
-from components.weights.formats.reader import read_tensor
+from components.weights.formats.part_reader import read_rows
 
 TEXT = "model.language_model."
 
 
 class TextEncoder:
     def __init__(self, part: Part, device: torch.device, dtype: torch.dtype, holding: Holding) -> None:
-        self.device, self.dtype = device, dtype
-        config: Any = Qwen3VLConfig.from_dict(deepcopy(part.config), attn_implementation="sdpa")
-        self.text_config, self.vision_config = config.text_config, config.vision_config
+        self.part, self.device, self.dtype = part, device, dtype
+        self.text_config = _config(part).text_config
         layer = without_weights(lambda: Qwen3VLTextDecoderLayer(self.text_config, 0))
         prefixes = [f"{TEXT}layers.{index}." for index in range(TEXT_ENCODER_LAYERS)]
         self.stack = LayerStack(layer, part, prefixes, device, lambda name: dtype, holding)
 
     @torch.no_grad()
-    def encode(self, tokens: PromptTokens, part: Part, tick: Tick) -> Tensor:
+    def encode(self, tokens: PromptTokens, seen: Seen | None, tick: Tick) -> Tensor:
         distinct, places = np.unique(tokens.ids, return_inverse=True)
-        embeddings = read_tensor(part.tensors[f"{TEXT}embed_tokens.weight"], distinct)
+        embeddings = read_rows(self.part, f"{TEXT}embed_tokens.weight", distinct)
         x = embeddings[torch.from_numpy(places)].to(self.device, self.dtype)[None]
         picture_rows = torch.from_numpy(tokens.picture_rows).to(self.device)
         deep_features: list[Tensor] = []
-        if len(picture_rows):
-            x[0, picture_rows], deep_features = self._see(tokens, part)
+        if seen:
+            x[0, picture_rows], deep_features = seen
         positions = torch.from_numpy(tokens.positions).to(self.device)[:, None]
         rotary = Qwen3VLTextRotaryEmbedding(self.text_config).to(self.device)(x, positions)
         for index, layer in enumerate(self.stack):
@@ -56,10 +55,16 @@ class TextEncoder:
     def release(self) -> None:
         self.stack.layers.release()
 
-    def _see(self, tokens: PromptTokens, part: Part) -> tuple[Tensor, list[Tensor]]:
-        """The pictures' embeddings, and the features that are added after each of the first layers."""
-        tower = without_weights(lambda: Qwen3VLVisionModel(self.vision_config))
-        load(tower, part, "model.visual.", self.device, lambda name: self.dtype)
+
+class VisionTower:
+    def __init__(self, part: Part, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.vision_config = device, dtype, _config(part).vision_config
+        self.tower = without_weights(lambda: Qwen3VLVisionModel(self.vision_config))
+        load(self.tower, part, "model.visual.", device, lambda name: dtype)
+
+    @torch.no_grad()
+    def __call__(self, tokens: PromptTokens) -> Seen:
+        tower = self.tower
         # The tower's indices are worked out on the host, which spares it a dozen device synchronisations.
         grids, merge = torch.from_numpy(tokens.grids), self.vision_config.spatial_merge_size
         indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
@@ -73,3 +78,7 @@ class TextEncoder:
             position_ids=vision_utils.get_vision_position_ids(grids, merge).to(self.device),
         )
         return seen.pooler_output, seen.deepstack_features
+
+
+def _config(part: Part) -> Any:
+    return Qwen3VLConfig.from_dict(deepcopy(part.config), attn_implementation="sdpa")

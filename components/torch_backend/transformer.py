@@ -1,13 +1,13 @@
 """The H3 transformer, for inference: one packed sequence of text, keyframe, audio and video rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from components.backend import Conditioning, Tick, Weights
+from components.backend import Conditioning, Tick, Weights, input_layer
 from components.h3.attention import AttentionPolicy
 from components.h3.config import SHARED_UNIT, TransformerConfig
 from components.h3.layout import Layout, Run
@@ -112,18 +112,24 @@ class Predictor:
         attention = operations.attention(conditioning.attention, self.layout)
         self.sequence = Sequence(RowSlots.of(self.layout.runs(), device), angles.cos(), angles.sin(), attention)
         text = self._refine(model.project("text_in", conditioning.text.to(device)).to(operations.dtype))
-        keyframes = model.project("video_in", torch.from_numpy(conditioning.keyframe_rows).to(device))
-        self.fixed_rows = torch.cat([text, keyframes]).to(operations.dtype)
+        given = [model.project(input_layer(rows), torch.from_numpy(rows).to(device)) for rows in conditioning.given]
+        self.fixed_rows = torch.cat([text, *given]).to(operations.dtype)
 
     @torch.inference_mode()
-    def __call__(self, video: Tensor, audio: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        model, layout, dtype = self.model, self.layout, self.fixed_rows.dtype
-        x = torch.cat(
-            [self.fixed_rows, model.project("audio_in", audio).to(dtype), model.project("video_in", video).to(dtype)]
-        )
+    def embed(self, video: Tensor, audio: Tensor) -> Tensor:
+        project, dtype = self.model.project, self.fixed_rows.dtype
+        return torch.cat([self.fixed_rows, project("audio_in", audio).to(dtype), project("video_in", video).to(dtype)])
+
+    @torch.inference_mode()
+    def blocks(self, x: Tensor, step: int) -> Iterator[Tensor]:
         modulation = self.block_modulation[step].float().contiguous()
-        for index, block in enumerate(model.blocks):
+        for index, block in enumerate(self.model.blocks):
             block(x, modulation[index], self.sequence, step, index)
+            yield x
+
+    @torch.inference_mode()
+    def heads(self, x: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        layout = self.layout
         video_modulation, audio_modulation = self.final_modulation[step]
         return (
             self._head("video_out", x[layout.video_start :], video_modulation),

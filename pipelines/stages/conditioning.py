@@ -16,7 +16,6 @@ from components.h3.layout import Floats
 from components.media.pictures import save_png
 from components.weights.cache.digests import digests, file_digest
 from components.weights.cache.store import CacheUnwritable, Entry, cache_key
-from components.weights.formats.header import Part
 from pipelines.engine import Engine
 from pipelines.log import Log
 from pipelines.planning.plan import Plan
@@ -76,7 +75,7 @@ def encode_keyframes(plan: Plan, engine: Engine, keyframes: tuple[Keyframe, ...]
 
     part = plan.parts["picture_encoder"].open()
     pixels = (np.stack([keyframe.pixels for keyframe in keyframes]) / 255 - PIXEL_MEAN) / PIXEL_STD
-    moments = engine.backend.encode_pictures(part, np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), dtype=np.float32))
+    moments = engine.backend.picture_encoder(part)(np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), dtype=np.float32))
     means, log_variances = np.split(moments[:, :, None], 2, axis=1)
     noise = torch.randn(means.shape[1:], generator=torch.Generator().manual_seed(POSTERIOR_SEED)).numpy()
     sampled = (means + np.exp(0.5 * log_variances.clip(-30, 20)) * noise).astype(np.float16).astype(np.float32)
@@ -97,8 +96,8 @@ def _run_encoder(plan: Plan, engine: Engine, log: Log, files: Files, keyframes: 
     with log.loading():
         encoder = engine.model("text_encoder", files.text_encoder, lambda held: engine.backend.text_encoder(text, held))
         encoder.preload()
-    part = Part(text.config, text.tensors | plan.parts["vision"].open().tensors) if pictures else text
-    hidden = encoder.encode(tokens, part, log.tick)
+    seen = engine.backend.vision_tower(plan.parts["vision"].open())(tokens) if pictures else None
+    hidden = encoder.encode(tokens, seen, log.tick)
     encoder.release()
     if not hidden.isfinite().all():
         raise NumericError("The text encoder produced NaN or Inf. Check that its files are whole.")

@@ -25,7 +25,7 @@ def decode_audio(plan: Plan, engine: Engine, latents: Latents) -> tuple[Floats, 
     """The waveform, [2, samples], and its sample rate."""
     part = plan.parts["audio_decoder"].open()
     mean, std = latent_statistics(part, trailing_axes=1)
-    return engine.backend.decode_audio(part, latents.audio * std + mean), int(part.config.get("sampling_rate", 32000))
+    return engine.backend.audio_decoder(part)(latents.audio * std + mean), int(part.config.get("sampling_rate", 32000))
 
 
 def decode_video(

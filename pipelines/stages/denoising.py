@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from components.backend import Array, Backend, Conditioning, Predictor
+from components.backend import Array, Backend, Conditioning, Predictor, forward
 from components.errors import NumericError
 from components.h3.attention import Trained
 from components.h3.config import AUDIO_CHANNELS, PATCH_WIDTH
@@ -46,7 +46,6 @@ def denoise(
     backend, geometry, layout = engine.backend, plan.request.geometry, _layout(plan, prompt)
     noise, clean = Noise(plan.request.seed), np.float32(KEYFRAME_TIMESTEP)
     noised = [patchify(clean * latents + (1 - clean) * noise.draw(*latents.shape)) for latents in keyframes]
-    keyframe_rows = np.concatenate([np.zeros((0, PATCH_WIDTH), dtype=np.float32), *noised])
     start = layout.pack_video(noise.draw(*geometry.video_shape)), noise.draw(geometry.audio_rows, AUDIO_CHANNELS)
 
     def fresh_noise() -> list[Array]:
@@ -54,7 +53,7 @@ def denoise(
         return [backend.to_device(video), backend.to_device(noise.draw(geometry.audio_rows, AUDIO_CHANNELS))]
 
     predict = model.transformer.predictor(
-        Conditioning(layout, plan.transformer.attention, prompt.text, keyframe_rows, model.modulation)
+        Conditioning(layout, plan.transformer.attention, prompt.text, noised, model.modulation)
     )
     rows = sample(predict, [backend.to_device(x) for x in start], plan.transformer.schedule, fresh_noise, backend, log)
     log.fields |= {"rows": layout.rows, "kernels": predict.kernels(), "exact_share": predict.exact_share()}
@@ -77,7 +76,7 @@ def sample(
     log.tick(0, schedule.steps)
     for step in range(schedule.steps):
         started = time.perf_counter()
-        velocities = predict(rows[0], rows[1], step)
+        velocities = forward(predict, rows[0], rows[1], step)
         noises = fresh_noise() if schedule.renoise else None
         for index, stream in enumerate(STREAMS):
             now, following = sigmas[index][step : step + 2]
@@ -99,4 +98,4 @@ def _layout(plan: Plan, prompt: EncodedPrompt) -> Layout:
     geometry = plan.request.geometry
     tiled = isinstance(plan.transformer.attention, Trained)
     order = box_order(geometry) if tiled else np.arange(geometry.video_rows)
-    return Layout(geometry, prompt.is_vision, plan.request.anchors, order)
+    return Layout(geometry, prompt.is_vision, plan.request.given, order)

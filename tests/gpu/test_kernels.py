@@ -12,7 +12,7 @@ from components.errors import ResourceError
 from components.h3.attention import AttentionPolicy, Sol, Trained
 from components.h3.config import TransformerConfig
 from components.h3.geometry import Geometry
-from components.h3.layout import Layout, Run
+from components.h3.layout import Given, Layout, Run
 from components.h3.tiles import Tiles, box_order
 from components.torch_backend.attention.dense import DenseAttention
 from components.torch_backend.attention.gathered import GatheredReader
@@ -27,7 +27,7 @@ RUNS = (Run(0, 2, 1), Run(2, 3, 3), Run(3, 7, 0))
 
 def layout_of(width: int, height: int, text_rows: int = 37) -> Layout:
     geometry = Geometry(width, height, 22)
-    return Layout(geometry, np.zeros(text_rows, dtype=bool), ("first",), box_order(geometry))
+    return Layout(geometry, np.zeros(text_rows, dtype=bool), (Given(0),), box_order(geometry))
 
 
 def with_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> Operations:

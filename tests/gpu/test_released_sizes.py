@@ -12,7 +12,7 @@ from benchmarks.speed.bench import Bench
 from benchmarks.speed.workload import GPU_CLIP, RELEASED, Variant, Workload
 from components.h3.attention import AttentionPolicy, Dense, Sol, Trained
 from components.h3.geometry import Geometry
-from components.h3.layout import Layout
+from components.h3.layout import Given, Layout
 from components.h3.tiles import box_order
 from components.torch_backend.fp8 import Fp8
 from components.torch_backend.fp8_te import TransformerEngineFp8
@@ -39,7 +39,7 @@ def fp8(cuda: torch.device) -> Fp8:
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_first_use_check_passes(cuda: torch.device, policy: AttentionPolicy, frames: int) -> None:
     geometry = replace(GPU_CLIP, frames=frames)
-    layout = Layout(geometry, np.zeros(1100, dtype=bool), ("first", "last"), box_order(geometry))
+    layout = Layout(geometry, np.zeros(1100, dtype=bool), (Given(0), Given(geometry.frames - 1)), box_order(geometry))
     Operations(replace(RELEASED, gated=True), cuda, torch.bfloat16, fast=True).check(policy, layout)
 
 

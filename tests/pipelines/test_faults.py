@@ -99,23 +99,23 @@ def test_finished_runs_and_other_peoples_files_are_never_overwritten(run, tmp_pa
 def test_inf_stops_the_run_at_its_step(run, monkeypatch, stream):
     steps = []
 
-    def predict(self, video, audio, step, real=transformer.Predictor.__call__):
+    def predict(self, x, step, real=transformer.Predictor.heads):
         steps.append(step)
-        velocities = dict(zip(("video", "audio"), real(self, video, audio, step), strict=True))
+        velocities = dict(zip(("video", "audio"), real(self, x, step), strict=True))
         return tuple(v * torch.inf if (name, step) == (stream, 1) else v for name, v in velocities.items())
 
-    monkeypatch.setattr(transformer.Predictor, "__call__", predict)
+    monkeypatch.setattr(transformer.Predictor, "heads", predict)
     assert f"The {stream} latents hold NaN or Inf after step 2 of 4" in run.refusal("numeric", scheduler__steps=4)
     assert steps == [0, 1]
 
 
 def test_nan_in_the_sound_keeps_the_picture_and_the_latents(run, tmp_path, monkeypatch):
-    def spoil(*arguments, real=decoders.decode_audio):
+    def spoil(*arguments, real=decoders.AudioDecoder.__call__):
         waveform = real(*arguments)
         waveform[1, 100] = np.nan
         return waveform
 
-    monkeypatch.setattr(decoders, "decode_audio", spoil)
+    monkeypatch.setattr(decoders.AudioDecoder, "__call__", spoil)
     assert "picture_only.mp4" in run.refusal("numeric", output_dir=tmp_path / "run")
     assert len(list(read_frames(tmp_path / "run/picture_only.mp4"))) == 22
     assert latents_of(tmp_path / "run").keys() == {"video", "audio"}

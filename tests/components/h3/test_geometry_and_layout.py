@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from components.h3.attention import Trained
 from components.h3.decoding import tile_spans
 from components.h3.geometry import Geometry, canvas_for, round_up_frames
-from components.h3.layout import Layout, Slot
+from components.h3.layout import Given, Layout, Slot
 from components.h3.tiles import box_order, count_video_tiles, trained_tiles
 
 geometries = st.builds(
@@ -34,7 +34,8 @@ def test_default_canvas_is_diffusers(aspect):
 
 @given(geometries, st.lists(st.booleans(), min_size=1, max_size=20), anchors)
 def test_layout_is_diffusers(geometry, is_vision, anchors):
-    layout = Layout(geometry, np.array(is_vision), anchors, np.arange(geometry.video_rows))
+    stills = tuple(Given({"first": 0, "last": geometry.frames - 1}[anchor]) for anchor in anchors)
+    layout = Layout(geometry, np.array(is_vision), stills, np.arange(geometry.video_rows))
     positions, tags, *_, keyframe_rows, _ = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
         1 - torch.tensor(is_vision).long(),
         *geometry.video_shape[1:],
@@ -71,7 +72,9 @@ def test_kept_tiles_at_the_released_sizes(size, tiles, at_80, at_90):
 
 def test_two_keyframes_are_one_segment_of_the_prefix():
     geometry = Geometry(832, 480, 124)
-    tiles = trained_tiles(Layout(geometry, np.zeros(100, bool), ("first", "last"), box_order(geometry)))
+    tiles = trained_tiles(
+        Layout(geometry, np.zeros(100, bool), (Given(0), Given(geometry.frames - 1)), box_order(geometry))
+    )
     assert tiles.sizes[: tiles.prefix].tolist() == [64, 36, *[64] * 12, 12, *[64] * 6, 30]
     sizes, counts = np.unique(tiles.sizes[tiles.prefix :], return_counts=True)
     assert dict(zip(sizes, counts, strict=True)) == {64: 162, 48: 54, 32: 27, 24: 9, 16: 18, 12: 6, 8: 3, 6: 1}

@@ -8,14 +8,14 @@ import torch
 
 from components.h3.attention import Trained
 from components.h3.geometry import Geometry
-from components.h3.layout import Layout
+from components.h3.layout import Given, Layout
 from components.h3.tiles import box_order, trained_tiles
 from components.mlx_backend import chunks
 from components.mlx_backend.attention import trained
 from components.mlx_backend.attention.trained import TrainedAttention
 
 GEOMETRY = Geometry(width=288, height=160, frames=22)  # a grid of 7x5x9: twelve boxes, ten of them partial
-LAYOUT = Layout(GEOMETRY, np.zeros(70, bool), ("first", "last"), box_order(GEOMETRY))
+LAYOUT = Layout(GEOMETRY, np.zeros(70, bool), (Given(0), Given(GEOMETRY.frames - 1)), box_order(GEOMETRY))
 HEADS, HEAD_DIM = 3, 64
 
 

@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 
 from benchmarks.mlx.workloads import conditioning, first_frame_layout, noise, random_unit
+from components.backend import forward
 from components.h3.config import TransformerConfig
 from components.h3.geometry import Geometry
 from components.hardware import Holding
@@ -25,7 +26,7 @@ def test_predicts_a_narrow_forward(backend, monkeypatch, chunk_rows):
     backend.reset_peak()
     before = backend.peak_bytes()
 
-    predictor(*latents, 0)
+    forward(predictor, *latents, 0)
 
     predicted = activation_bytes(config, layout.rows, 4, quantized=False, on_metal=False)
     assert backend.peak_bytes() - before == pytest.approx(predicted, rel=0.3)

@@ -39,7 +39,8 @@ def expected(qwen, tokens):
 
 
 def encode(backend, part, tokens, placement="streamed"):
-    return backend.text_encoder(part, Holding(placement)).encode(tokens, part, lambda done, total: None)
+    seen = backend.vision_tower(part)(tokens) if len(tokens.grids) else None
+    return backend.text_encoder(part, Holding(placement)).encode(tokens, seen, lambda done, total: None)
 
 
 @pytest.mark.parametrize("pictures", [0, 1, 2])
@@ -73,7 +74,7 @@ def test_placements_agree(backend, part_of, qwen, monkeypatch, placement, layer_
 
     encoder = backend.text_encoder(part, Holding(placement))
     for _ in range(2):
-        assert torch.equal(encoder.encode(tokens, part, lambda done, total: None), first)
+        assert torch.equal(encoder.encode(tokens, None, lambda done, total: None), first)
         encoder.release()
     assert len(loaded) == layer_reads
 

@@ -7,11 +7,12 @@ import torch
 from diffusers import MiniMaxH3Transformer3DModel
 
 from components.backend import Conditioning, ModulationTable
+from components.backend import forward as whole_forward
 from components.errors import RequestError
 from components.h3.attention import Dense, Sol, Trained
 from components.h3.config import TransformerConfig, is_matrix
 from components.h3.geometry import Geometry
-from components.h3.layout import Layout, Slot
+from components.h3.layout import Given, Layout, Slot
 from components.h3.tiles import box_order, trained_tiles
 from components.hardware import Holding
 from components.mlx_backend import chunks
@@ -21,7 +22,7 @@ from components.mlx_backend.attention.trained import TrainedAttention
 CONFIG = TransformerConfig(hidden=64, heads=2, head_dim=128, ffn=128, blocks=2, refiner_blocks=1, text_dim=48)
 GEOMETRY = Geometry(width=160, height=32, frames=22)
 IS_VISION = np.array([0, 0, 1, 1, 1, 0, 0, 0, 0], bool)
-LAYOUT = Layout(GEOMETRY, IS_VISION, ("first",), box_order(GEOMETRY))
+LAYOUT = Layout(GEOMETRY, IS_VISION, (Given(0),), box_order(GEOMETRY))
 TIMESTEPS = torch.tensor([0.2, 0.6, 0.999])
 TIMESTEP_OF_SLOT, TAG_OF_SLOT = torch.tensor([0, 0, 1, 2]), torch.tensor([0, 1, 2, 0])
 STEP = 1
@@ -101,7 +102,7 @@ def case():
             TAG_OF_SLOT[slots], torch.from_numpy(LAYOUT.positions()), rows[~is_text & ~is_audio], rows[is_audio],
             rows[is_text], return_dict=False,
         )  # fmt: skip
-        conditioning = Conditioning(LAYOUT, Dense(), text, keyframe.numpy(), modulation_of(model))
+        conditioning = Conditioning(LAYOUT, Dense(), text, [keyframe.numpy()], modulation_of(model))
     expected = torch.cat([video_velocity[0, 5:].flatten(), audio_velocity.flatten()]).numpy()
     return Case(units_of(model), conditioning, video.numpy(), audio.numpy(), expected)
 
@@ -126,7 +127,7 @@ def build(backend, case, weight_format=None):
 
 
 def forward(model, case):
-    velocities = model.predictor(case.conditioning)(mx.array(case.video), mx.array(case.audio), STEP)
+    velocities = whole_forward(model.predictor(case.conditioning), mx.array(case.video), mx.array(case.audio), STEP)
     assert [velocity.dtype for velocity in velocities] == [mx.float32] * 2
     return np.concatenate([np.ravel(velocity) for velocity in velocities])
 

@@ -85,14 +85,14 @@ def test_video_that_is_not_finite_is_an_error(backend, decode):
 def test_pictures_match_diffusers(backend, part_of, vae, small_tiles, error):
     pixels = noise(2, 3, 96, 96)
     expected = vae.encode(torch.from_numpy(pixels)[:, :, None]).latent_dist.parameters[:, :, 0]
-    assert error(backend.encode_pictures(part_of("vae", without=DECODER), pixels), expected) < 1e-4
+    assert error(backend.picture_encoder(part_of("vae", without=DECODER))(pixels), expected) < 1e-4
 
 
 def test_audio_matches_diffusers(backend, part_of, base_model, error):
     latents = noise(2, 32, 5)
     audio_vae = AutoencoderKLMiniMaxH3Audio.from_pretrained(base_model / "audio_vae").requires_grad_(False)
     expected = audio_vae.decode(torch.from_numpy(latents)).sample[:, 0]
-    assert error(backend.decode_audio(part_of("audio_vae"), latents), expected) < 1e-4
+    assert error(backend.audio_decoder(part_of("audio_vae"))(latents), expected) < 1e-4
 
 
 @pytest.mark.parametrize("fault", ["missing", "misshapen", "quantized"])
@@ -100,8 +100,8 @@ def test_audio_matches_diffusers(backend, part_of, base_model, error):
     ("folder", "name", "use"),
     [
         ("vae", "decoder.transformer_blocks.0.scale2", lambda b, part: b.video_decoder(part, Holding("streamed"))),
-        ("vae", "encoder.conv_out.weight", lambda b, part: b.encode_pictures(part, noise(1, 3, 32, 32))),
-        ("audio_vae", "decoder.ups.0.0.weight_g", lambda b, part: b.decode_audio(part, noise(2, 32, 5))),
+        ("vae", "encoder.conv_out.weight", lambda b, part: b.picture_encoder(part)(noise(1, 3, 32, 32))),
+        ("audio_vae", "decoder.ups.0.0.weight_g", lambda b, part: b.audio_decoder(part)(noise(2, 32, 5))),
     ],
 )
 def test_a_bad_tensor_is_named(backend, part_of, folder, name, use, fault):

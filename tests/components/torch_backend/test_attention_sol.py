@@ -11,7 +11,7 @@ from torch import Tensor
 from components.h3.attention import Sol
 from components.h3.config import TransformerConfig
 from components.h3.geometry import Geometry
-from components.h3.layout import Layout
+from components.h3.layout import Given, Layout
 from components.h3.tiles import sequential_tiles
 from components.torch_backend.attention.dense import Attention, DenseAttention, sdpa
 from components.torch_backend.attention.gathered import GatheredReader
@@ -20,7 +20,7 @@ from components.torch_backend.operations import Operations
 
 CPU = torch.device("cpu")
 GEOMETRY = Geometry(width=384, height=256, frames=22)
-LAYOUT = Layout(GEOMETRY, np.zeros(37, dtype=bool), ("first",), np.arange(GEOMETRY.video_rows))
+LAYOUT = Layout(GEOMETRY, np.zeros(37, dtype=bool), (Given(0),), np.arange(GEOMETRY.video_rows))
 
 
 def attention_for(policy: Sol) -> Attention:

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from components.h3.attention import Trained
 from components.h3.config import TransformerConfig
 from components.h3.geometry import Geometry
-from components.h3.layout import Anchor, Layout
+from components.h3.layout import Given, Layout
 from components.h3.tiles import box_order
 from components.torch_backend.attention.dense import Attention
 from components.torch_backend.operations import Operations
@@ -19,8 +19,8 @@ from components.torch_backend.operations import Operations
 GEOMETRY = Geometry(width=320, height=192, frames=22)  # a grid of 7 x 6 x 10: boxes are cut short on every axis
 
 
-def layout_of(geometry: Geometry, anchors: tuple[Anchor, ...] = ("first",)) -> Layout:
-    return Layout(geometry, np.zeros(37, dtype=bool), anchors, box_order(geometry))
+def layout_of(geometry: Geometry, given: tuple[Given, ...] = (Given(0),)) -> Layout:
+    return Layout(geometry, np.zeros(37, dtype=bool), given, box_order(geometry))
 
 
 def attention_for(policy: Trained, layout: Layout, device: str = "cpu") -> Attention:
@@ -45,7 +45,7 @@ def masked_vsa(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, layout: Layout, sp
     return (logits.softmax(2) @ v + gate * (scores.softmax(2) @ v_mean)[:, tile]).transpose(0, 1).float()
 
 
-@pytest.mark.parametrize("anchors", [(), ("first",), ("first", "last")])
+@pytest.mark.parametrize("given", [(), (Given(0),), (Given(0), Given(GEOMETRY.frames - 1))])
 @pytest.mark.parametrize(
     ("policy", "sparsity_here"),
     [
@@ -57,8 +57,8 @@ def masked_vsa(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, layout: Layout, sp
         (Trained(sparsity=0.8, dense_layers=(3,)), 0.0),
     ],
 )
-def test_matches_the_masked_statement(policy: Trained, sparsity_here: float, anchors: tuple[Anchor, ...]) -> None:
-    layout = layout_of(GEOMETRY, anchors)
+def test_matches_the_masked_statement(policy: Trained, sparsity_here: float, given: tuple[Given, ...]) -> None:
+    layout = layout_of(GEOMETRY, given)
     raster = 2 * torch.randn(layout.rows, 4, 2, 32, generator=torch.Generator().manual_seed(0))
     packed = np.concatenate([np.arange(layout.video_start), layout.video_start + layout.video_order])
     attention = attention_for(policy, layout)
@@ -80,7 +80,7 @@ def test_a_missing_gate_is_a_zero_gate() -> None:
 
 
 def test_skips_the_work_at_full_size_on_meta_tensors() -> None:
-    layout = layout_of(Geometry(1344, 768, 124), anchors=())
+    layout = layout_of(Geometry(1344, 768, 124), given=())
     q, k, v, gate = torch.empty(4, layout.rows, 1, 128, device="meta")
     with FlopCounterMode(display=False) as counter:
         out = attention_for(Trained(sparsity=0.9), layout, "meta")(q, k, v, gate, 0, 0)

@@ -15,7 +15,7 @@ from components.errors import ResourceError
 from components.h3.attention import AttentionPolicy, Dense, Sol, Trained
 from components.h3.config import TransformerConfig
 from components.h3.geometry import Geometry
-from components.h3.layout import Layout
+from components.h3.layout import Given, Layout
 from components.h3.tiles import box_order
 from components.torch_backend import operations as operations_module
 from components.torch_backend.attention.dense import DenseAttention, sdpa
@@ -27,7 +27,7 @@ from components.torch_backend.passes import Fp8Rows, Passes, Rows, RowSlots
 CPU = torch.device("cpu")
 CONFIG = TransformerConfig(hidden=192, heads=3, head_dim=64, ffn=320, rope_freqs=8, gated=True)
 GEOMETRY = Geometry(320, 192, 22)
-LAYOUT = Layout(GEOMETRY, np.zeros(37, dtype=bool), ("first",), box_order(GEOMETRY))
+LAYOUT = Layout(GEOMETRY, np.zeros(37, dtype=bool), (Given(0),), box_order(GEOMETRY))
 
 
 class RoundsOnce(Passes):
