@@ -47,9 +47,11 @@ class JobRow:
         return [key for key in self.fields if key.startswith(f"{section}.")]
 
 
-def read_job(folder: Path) -> JobRow:
+def read_job(folder: Path, running: bool) -> JobRow:
     path = folder / "result.json"
     if not path.exists():
+        if running:
+            return JobRow(folder, "waiting")
         return JobRow(folder, "failed", "There is no result.json: the job was killed or has not finished.")
     try:
         fields = flatten(read_json(path))

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, get_args
 
 from components.errors import RequestError, ResourceError
 from components.files import write_text
-from components.tracking.metrics import stage_metrics, step_metrics
+from components.tracking.metrics import own_metrics, stage_metrics, step_metrics
 from components.tracking.wandb_run import describe_run, record_run
 
 WandbMode = Literal["auto", "online", "offline"]
@@ -33,7 +33,7 @@ class LocalLogger:
     def check(self) -> None: ...
 
     def log(self, folder: Path, record: dict[str, Any], group: str, warn: Callable[[str], None]) -> None:
-        lines = [json.dumps(row) + "\n" for row in step_metrics(record) + stage_metrics(record)]
+        lines = [json.dumps(row) + "\n" for row in step_metrics(record) + stage_metrics(record) + own_metrics(record)]
         try:
             write_text(folder / "metrics.jsonl", "".join(lines))
         except (ResourceError, OSError) as error:

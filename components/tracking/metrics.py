@@ -7,8 +7,10 @@ SUMS_OF_STAGES = ("request", "total")
 
 def step_metrics(record: dict[str, Any]) -> list[dict[str, Any]]:
     sigmas = record.get("sigmas") or {}
+    skipped = record.get("skipped_steps")
     return [
         {"step": index + 1, "seconds": seconds}
+        | ({"skipped": int(index in skipped)} if skipped else {})
         | {f"{stream}_sigma": values[index] for stream, values in sigmas.items() if index < len(values or ())}
         for index, seconds in enumerate(record.get("step_seconds") or ())
     ]
@@ -22,3 +24,8 @@ def stage_metrics(record: dict[str, Any]) -> list[dict[str, Any]]:
         for stage, seconds in (record.get("seconds") or {}).items()
         if stage not in SUMS_OF_STAGES
     ]
+
+
+def own_metrics(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """The numbers that users' stages reported."""
+    return [{"metric": name, "value": value} for name, value in (record.get("metrics") or {}).items()]

@@ -24,13 +24,22 @@ _HEADLINE_COLUMNS = (
     "peak_memory_bytes.device",
     "peak_memory_bytes.host",
 )
-_DETAIL_SECTIONS = ("seconds", "repeats", "distances", "keyframe_psnr", "kernels", "resolved")
-_DETAIL_COLUMNS = ("exact_share", "weight_cache.hit", "prompt_cache.hit")
+_DETAIL_SECTIONS = (
+    "seconds",
+    "repeats",
+    "peak_memory_bytes",
+    "metrics",
+    "distances",
+    "keyframe_psnr",
+    "kernels",
+    "resolved",
+)
+_DETAIL_COLUMNS = ("exact_share", "weight_cache.hit", "prompt_cache.hit", "skipped_steps", "name")
 _FORMULA_START = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # also the full-width signs
-_STATUS_STYLES = {"ok": "green", "failed": "red", "skipped": "yellow", "planned": "blue"}
+_STATUS_STYLES = {"ok": "green", "failed": "red", "skipped": "yellow", "planned": "blue", "waiting": "dim"}
 
 
-def load_jobs(sweep_dir: Path) -> list[JobRow]:
+def load_jobs(sweep_dir: Path, *, running: bool = False) -> list[JobRow]:
     """The numbered folders in order, then any other folder that holds a result."""
     try:
         folders = sorted(path for path in sweep_dir.iterdir() if path.is_dir())
@@ -38,7 +47,7 @@ def load_jobs(sweep_dir: Path) -> list[JobRow]:
         raise RequestError(f"Cannot read {sweep_dir}: {error.strerror}. Give a folder of runs.") from error
     numbered = sorted((path for path in folders if path.name.isdecimal()), key=lambda path: int(path.name))
     named = [path for path in folders if not path.name.isdecimal() and any(path.glob("result.json"))]
-    jobs = [read_job(folder) for folder in numbered + named]
+    jobs = [read_job(folder, running) for folder in numbered + named]
     return [replace(job, label=label) for job, label in zip(jobs, label_jobs(jobs), strict=True)]
 
 

@@ -23,6 +23,8 @@ MEASURED = {
     "step_seconds": [0.5, 0.25],
     "seconds": {"load": 3.0, "denoise": 0.75, "request": 0.75, "total": 3.75},
     "stage_memory_bytes": {"denoise": {"device": 0, "host": 99}},
+    "skipped_steps": [1],
+    "metrics": {"sharpness": 0.7},
 }
 FAKE_WANDB = """
 import os, pathlib, subprocess, sys, time
@@ -89,10 +91,11 @@ def as_dict(items: Any) -> dict[str, Any]:
 def test_local_metrics_have_a_line_a_step_and_a_stage(tmp_path: Path) -> None:
     LocalLogger().log(tmp_path, {"status": "ok", **MEASURED}, "sweep", pytest.fail)
     assert [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()] == [
-        {"step": 1, "seconds": 0.5, "video_sigma": 1.0, "audio_sigma": 1.0},
-        {"step": 2, "seconds": 0.25, "video_sigma": 0.9, "audio_sigma": 0.7},
+        {"step": 1, "seconds": 0.5, "skipped": 0, "video_sigma": 1.0, "audio_sigma": 1.0},
+        {"step": 2, "seconds": 0.25, "skipped": 1, "video_sigma": 0.9, "audio_sigma": 0.7},
         {"stage": "load", "seconds": 3.0},
         {"stage": "denoise", "seconds": 0.75, "device_bytes": 0, "host_bytes": 99},
+        {"metric": "sharpness", "value": 0.7},
     ]
 
 
@@ -125,6 +128,7 @@ def test_three_jobs_are_three_offline_runs_in_one_group(
     assert [(row["_step"], row["step/seconds"]) for row in history[:2]] == [(1, 0.5), (2, 0.25)]
     summaries = [as_dict(item for summary in log["summary"] for item in summary.update) for log in logs]
     assert (summaries[0]["seconds.request"], summaries[1]["error.message"]) == (0.75, "Inf")
+    assert summaries[0]["metrics.sharpness"] == 0.7
     assert [clip.read_bytes() for clip in tmp_path.glob("0/wandb/offline-run-*/files/media/**/*.mp4")] == [clip_bytes]
 
 

@@ -100,3 +100,11 @@ def test_the_table_fits_80_columns_without_losing_a_number(
     assert max(map(len, lines)) <= 80
     assert " ".join(lines[2].split()) == "0 fastvideo_fasth3 ok 123.45 s 67.8 s 70.0 GiB 110.0 GiB *0.1234"
     assert lines[-1] == "Job 2 failed: [/oops] [2J"
+
+
+def test_a_stages_own_numbers_reach_the_csv_and_the_report(tmp_path: Path, add_job: AddJob) -> None:
+    add_job(0, metrics={"sharpness": 0.8125}, peak_memory_bytes={"device_reserved": 7}, skipped_steps=[2, 3])
+    [row] = csv_rows(tmp_path)
+    shown = [row[key] for key in ("metrics.sharpness", "peak_memory_bytes.device_reserved", "skipped_steps")]
+    assert shown == ["0.8125", "7", "[2, 3]"]
+    assert "0.8125" in write_report(tmp_path, load_jobs(tmp_path)).read_text()
