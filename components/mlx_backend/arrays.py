@@ -15,6 +15,10 @@ Tree = TypeVar("Tree")
 DTYPES = {"bfloat16": mx.bfloat16, "float32": mx.float32}
 
 
+def dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
 def evaluated(arrays: Tree) -> Tree:
     mx.eval(arrays)
     return arrays

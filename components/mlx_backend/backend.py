@@ -32,6 +32,8 @@ class MlxBackend:
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware, self.dtype = hardware, DTYPES[hardware.dtype]
+        # The decoders' values are small, and float16 keeps three more bits of them than BF16.
+        self.decoder_dtype = mx.float32 if hardware.dtype == "float32" else mx.float16
         on_metal = hardware.device == "metal"
         self.device = _metal_device() if on_metal else Device(f"{platform.machine()} CPU (MLX)", host_memory_limit())
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # from the M5 on, float32 products would keep only 10 bits
@@ -64,7 +66,7 @@ class MlxBackend:
         return TextEncoder(part, self.dtype, holding)
 
     def video_decoder(self, part: Part, holding: Holding) -> VideoDecoder:
-        return VideoDecoder(part, self.dtype, holding)
+        return VideoDecoder(part, self.decoder_dtype, holding)
 
     def vision_tower(self, part: Part) -> VisionTower:
         return VisionTower(part, self.dtype)

@@ -17,7 +17,7 @@ from components.h3.decoding import OWN_FRAMES, PIXEL_MEAN, PIXEL_STD, TRAILING_F
 from components.h3.geometry import PIXELS_PER_LATENT
 from components.h3.layout import Floats
 from components.hardware import Holding
-from components.mlx_backend.arrays import all_finite, evaluated, joined
+from components.mlx_backend.arrays import all_finite, dtype_name, evaluated, joined
 from components.mlx_backend.layers import Layers
 from components.mlx_backend.modules import load, reading_config, released_shapes, require
 from components.mlx_backend.tiling import Tiling, cross_fade
@@ -60,6 +60,9 @@ class VideoDecoder:
             yield frames
         assert trailing is not None
         yield _to_pixels(trailing)
+
+    def kernels(self) -> dict[str, str]:
+        return {"decoder": f"mlx {dtype_name(self.dtype)}"}
 
     def preload(self) -> None:
         self.layers.preload()

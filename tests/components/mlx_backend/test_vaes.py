@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import torch
@@ -8,6 +9,7 @@ from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio
 from components.errors import NumericError, RequestError
 from components.h3 import decoding
 from components.hardware import Holding
+from components.mlx_backend.video_decoder import VideoDecoder
 
 ENCODER, DECODER = ("encoder.", "quant_conv."), ("decoder.", "post_quant_conv.")
 
@@ -63,10 +65,16 @@ def test_video_matches_diffusers_with_the_released_tiles(backend, decode, vae):
     assert_rounded(decode(backend, latents), exact_levels(vae, latents))
 
 
-def test_video_in_bfloat16_is_close(make_backend, decode, vae, error):
-    latents = noise(24, 7, 2, 4)
-    frames = np.concatenate(decode(make_backend(dtype="bfloat16"), latents))
-    assert 0 < error(frames, exact_levels(vae, latents).round()) < 1e-2
+def test_a_bfloat16_run_decodes_in_float16_which_is_closer(make_backend, part_of, vae, error):
+    latents, part, backend = noise(24, 7, 2, 4), part_of("vae"), make_backend(dtype="bfloat16")
+    decoders = backend.video_decoder(part, Holding("staged")), VideoDecoder(part, mx.bfloat16, Holding("staged"))
+    exact = exact_levels(vae, latents).round()
+
+    ours, in_bfloat16 = (error(np.concatenate(list(d.decode(latents, lambda *_: None))), exact) for d in decoders)
+
+    assert 0 < ours < in_bfloat16 / 2 < 5e-3
+    assert decoders[0].kernels() == {"decoder": "mlx float16"}
+    assert make_backend().video_decoder(part, Holding("staged")).kernels() == {"decoder": "mlx float32"}
 
 
 @pytest.mark.parametrize("placement", ["resident", "streamed"])
