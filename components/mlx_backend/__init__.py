@@ -1,1 +1,7 @@
 """The arithmetic on MLX, for Apple Silicon and the CPU."""
+
+import os
+
+# Without this, macOS may end long GPU work while the display is on. Its driver reads the variable when Metal starts,
+# which any import of MLX's users can bring about.
+os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")

@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import mlx.core as mx
 import numpy as np
@@ -15,8 +16,10 @@ from components.hardware import Device, Hardware, Holding
 from components.mlx_backend.arrays import DTYPES, all_finite
 from components.mlx_backend.audio_decoder import audio_decoder
 from components.mlx_backend.linear import MlxFormat, Unquantized
+from components.mlx_backend.macos import watchdog_advice, without_idle_sleep
 from components.mlx_backend.picture_encoder import picture_encoder
 from components.mlx_backend.text_encoder import TextEncoder, VisionTower
+from components.mlx_backend.tiny_decoder import TinyVideoDecoder
 from components.mlx_backend.transformer import Transformer
 from components.mlx_backend.video_decoder import VideoDecoder
 from components.tracking.memory import host_memory_limit
@@ -54,6 +57,12 @@ class MlxBackend:
     def import_libraries(self) -> None:
         """mlx-vlm came with this module."""
 
+    def awake(self) -> AbstractContextManager[None]:
+        return without_idle_sleep() if self.hardware.device == "metal" else nullcontext()
+
+    def advice_for(self, error: Exception) -> str | None:
+        return watchdog_advice(error)
+
     def unquantized(self) -> Unquantized:
         return Unquantized(self.hardware.dtype)
 
@@ -67,6 +76,9 @@ class MlxBackend:
 
     def video_decoder(self, part: Part, holding: Holding) -> VideoDecoder:
         return VideoDecoder(part, self.decoder_dtype, holding)
+
+    def tiny_decoder(self, part: Part) -> TinyVideoDecoder:
+        return TinyVideoDecoder(part)
 
     def vision_tower(self, part: Part) -> VisionTower:
         return VisionTower(part, self.dtype)

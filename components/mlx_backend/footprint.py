@@ -11,6 +11,7 @@ from components.h3.geometry import PIXELS_PER_LATENT, Geometry
 from components.mlx_backend.chunks import GATHER_BYTES, longest_chunk
 
 FLOAT32_BYTES = 4
+TINY_DECODER_WEIGHTS = 9_900_000
 
 
 def activation_bytes(config: TransformerConfig, rows: int, item_bytes: int, quantized: bool, on_metal: bool) -> int:
@@ -46,6 +47,12 @@ def video_decoder_bytes(decoder_weights: int, geometry: Geometry, item_bytes: in
     decoded_tile = 3 * 4 * WINDOW_LATENTS * _tile_pixels(geometry) * FLOAT32_BYTES
     in_a_layer, making_pixels = 2 * tiles + 9 * item_bytes, 4 * tiles
     return decoder_weights * item_bytes + max(in_a_layer, making_pixels) * decoded_tile
+
+
+def tiny_decoder_bytes(geometry: Geometry) -> int:
+    """With its weights, in float32. Measured on the CPU, whose convolutions unfold their input: others need less."""
+    largest = 16 * geometry.width * geometry.height * FLOAT32_BYTES  # 64 channels at half the frame's sides
+    return TINY_DECODER_WEIGHTS * FLOAT32_BYTES + largest * 18
 
 
 def picture_encoder_bytes(encoder_weights: int, geometry: Geometry) -> int:
