@@ -1,92 +1,123 @@
-"""What differs between the jobs of a sweep, and which of them no other job beats."""
+"""Configurations compared like with like: only on the requests, or the exact runs, that they share."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import PurePath
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+from typing import Generic, TypeVar
 
-from components.tracking.jobs import JobRow
+from components.tracking.configurations import Configuration, Request, configuration_keys, group_jobs
+from components.tracking.jobs import DISTANCE, REFERENCE, SPEED, JobRow
 
-SPEED = "seconds.request"
-DISTANCE = "distances.video_latent"
-
-_EXPERIMENT = "choices.experiment"
-_BOOKKEEPING = {"settings.output_dir"}
-_MAX_LABEL_VALUE = 40
-
-
-def keys_in(jobs: Sequence[JobRow], section: str) -> list[str]:
-    return list(dict.fromkeys(key for job in jobs for key in job.keys_under(section)))
+Case = TypeVar("Case", bound=Hashable)
 
 
-def differing_keys(jobs: Sequence[JobRow], sections: Iterable[str] = ("choices", "settings")) -> list[str]:
-    differing = []
-    for section in sections:
-        # A job that failed before it recorded a section says nothing about what differs there.
-        described = [job for job in jobs if job.keys_under(section)]
-        differing += [key for key in keys_in(described, section) if len({job.text(key) for job in described}) > 1]
-    return [key for key in differing if key not in _BOOKKEEPING]
+@dataclass(frozen=True)
+class Cohort(Generic[Case]):
+    """Two or more configurations that each have a value for every one of `cases`; or none."""
+
+    members: list[Configuration]
+    cases: frozenset[Case]
 
 
-def short_name(key: str) -> str:
-    """As it is typed on the command line."""
-    return key.removeprefix("choices.").removeprefix("settings.")
+@dataclass(frozen=True)
+class Standing:
+    configuration: Configuration
+    seconds: float
+    distance: float
+    is_on_front: bool
 
 
-def label_jobs(jobs: Sequence[JobRow]) -> list[str]:
-    """The fewest options that tell each job from the rest; one that follows from an earlier one is left out."""
-    typed = {override.lstrip("+~").partition("=")[0] for job in jobs for override in job.texts("overrides")}
-    parts: dict[str, tuple[str, ...]] = {job.name: () for job in jobs}
-    for key in sorted(differing_keys(jobs), key=lambda key: (key != _EXPERIMENT, short_name(key) not in typed)):
-        look_alikes = defaultdict(list)
-        for job in jobs:
-            if job.keys_under(key.partition(".")[0]):
-                look_alikes[parts[job.name]].append(job)
-        for group in look_alikes.values():
-            if len({job.text(key) for job in group}) > 1:
-                for job in group:
-                    parts[job.name] += (_label_part(key, job.text(key)),)
-    return [" ".join(parts[job.name] or _own_overrides(job, jobs)) or job.text(_EXPERIMENT) for job in jobs]
+@dataclass(frozen=True)
+class Family:
+    """Configurations measured against the same exact runs. Another adapter or schedule has other exact runs."""
+
+    number: int
+    exact_runs: int
+    standings: list[Standing]  # fastest first
 
 
-def comparable_groups(jobs: Sequence[JobRow]) -> dict[str, list[JobRow]]:
-    """Finished jobs by the exact run they were measured against. Distances from two such runs do not compare."""
-    groups = defaultdict(list)
-    for job in jobs:
-        is_measured = job.number(SPEED) is not None and job.number(DISTANCE) is not None
-        if job.status == "ok" and is_measured and (reference := job.text("distances.reference")):
-            groups[reference].append(job)
-    return {reference: group for reference, group in groups.items() if len(group) > 1}
+class Comparison:
+    def __init__(self, jobs: Sequence[JobRow]) -> None:
+        self.jobs = jobs
+        self.keys = configuration_keys(jobs)
+        self.configurations = group_jobs(jobs, self.keys)
+        self.measured = [configuration for configuration in self.configurations if configuration.finished]
+
+    @cached_property
+    def timed(self) -> Cohort[Request]:
+        return largest_cohort({configuration: configuration.by_request(SPEED) for configuration in self.measured})
+
+    @property
+    def baseline(self) -> Configuration | None:
+        """Until the reader chooses another."""
+        return next(iter(self.timed.members or self.measured), None)
+
+    @cached_property
+    def families(self) -> list[Family]:
+        rest = {configuration: _by_exact_run(configuration) for configuration in self.measured}
+        sharers = Counter(run for runs in rest.values() for run in runs)
+        rest = {member: runs for member, runs in rest.items() if any(sharers[run] > 1 for run in runs)}
+        families: list[Family] = []
+        while rest:
+            first = next(iter(rest))
+            kin = {member: runs for member, runs in rest.items() if not runs.keys().isdisjoint(rest[first])}
+            if (cohort := largest_cohort(kin)).members:
+                families.append(Family(len(families) + 1, len(cohort.cases), _standings(cohort, kin)))
+            for member in cohort.members or [first]:
+                del rest[member]
+        return families
+
+    @cached_property
+    def family_of(self) -> dict[Configuration, Family]:
+        return {standing.configuration: family for family in self.families for standing in family.standings}
+
+    @cached_property
+    def front(self) -> set[Configuration]:
+        return {one.configuration for family in self.families for one in family.standings if one.is_on_front}
+
+    def against_baseline(self, key: str) -> dict[Configuration, tuple[float, int]]:
+        """Each one's median over the baseline's, on the requests that both finished, and how many those are."""
+        theirs = self.baseline.by_request(key) if self.baseline else {}
+        ratios = {}
+        for configuration in self.measured:
+            pairs = [(own, theirs[case]) for case, own in configuration.by_request(key).items() if case in theirs]
+            if pairs and min(medians := [median(side) for side in zip(*pairs, strict=True)]) > 0:
+                ratios[configuration] = (medians[0] / medians[1], len(pairs))
+        return ratios
 
 
-def speed_and_distance(job: JobRow) -> tuple[float, float]:
-    return job.fields[SPEED], job.fields[DISTANCE]
+def largest_cohort(values: Mapping[Configuration, Mapping[Case, object]]) -> Cohort[Case]:
+    """The one of most jobs, so that a configuration that has hardly begun does not shrink the others' evidence."""
+    covered = {member: frozenset(cases) for member, cases in values.items() if cases}
+    sets = Counter(covered.values())
+    best, most = frozenset[Case](), 0
+    for cases in (frozenset.intersection(*sets), *sets) if sets else ():
+        count = sum(members for own, members in sets.items() if cases <= own)
+        if count > 1 and count * len(cases) > most:
+            best, most = cases, count * len(cases)
+    return Cohort([member for member, own in covered.items() if best and best <= own], best)
 
 
-def pareto_front(jobs: Sequence[JobRow]) -> set[str]:
-    """The names of the jobs that no comparable job beats on one count without losing on the other."""
-    front: set[str] = set()
-    for group in comparable_groups(jobs).values():
-        points = {job.name: speed_and_distance(job) for job in group}
-        for name, point in points.items():
-            if not any(other != point and other[0] <= point[0] and other[1] <= point[1] for other in points.values()):
-                front.add(name)
-    return front
+def _by_exact_run(configuration: Configuration) -> dict[str, list[JobRow]]:
+    jobs = defaultdict(list)
+    for job in configuration.finished:
+        if job.text(REFERENCE) and job.number(SPEED) is not None and job.number(DISTANCE) is not None:
+            jobs[job.text(REFERENCE)].append(job)
+    return jobs
 
 
-def _label_part(key: str, value: str) -> str:
-    if key == _EXPERIMENT:
-        return value or "no experiment"
-    value = " ".join(value.split()) or "null"
-    if len(value) > _MAX_LABEL_VALUE:
-        # Paths differ at their ends, prompts usually at their starts.
-        is_path = PurePath(value).is_absolute() or " " not in value
-        value = f"…{value[-_MAX_LABEL_VALUE:]}" if is_path else f"{value[:_MAX_LABEL_VALUE]}…"
-    return f"{short_name(key)}={value}"
+def _standings(cohort: Cohort[str], jobs: Mapping[Configuration, Mapping[str, list[JobRow]]]) -> list[Standing]:
+    def middle(member: Configuration, key: str) -> float:
+        return float(median(median(job.fields[key] for job in jobs[member][run]) for run in cohort.cases))
 
-
-def _own_overrides(job: JobRow, jobs: Sequence[JobRow]) -> list[str]:
-    """For a job that failed before it recorded its settings."""
-    others = [overrides for other in jobs if (overrides := other.texts("overrides"))]
-    own = [override for override in job.texts("overrides") if not all(override in overrides for overrides in others)]
-    pairs = (override.partition("=") for override in own)
-    return [_label_part(key, value) for key, _, value in pairs if f"settings.{key}" not in _BOOKKEEPING]
+    points = {member: (middle(member, SPEED), middle(member, DISTANCE)) for member in cohort.members}
+    front: list[tuple[float, float]] = []
+    for point in sorted(set(points.values())):
+        if not front or point[1] < front[-1][1]:
+            front.append(point)
+    # Where each only trades time for distance, none is beaten, and so none wins.
+    winners = set(front) if len(front) < len(set(points.values())) else set()
+    ranked = sorted(points.items(), key=lambda item: item[1])
+    return [Standing(member, *point, is_on_front=point in winners) for member, point in ranked]

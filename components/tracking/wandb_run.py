@@ -13,16 +13,27 @@ from typing import Any
 
 import psutil
 
-from components.tracking.jobs import flatten
+from components.tracking.jobs import as_text, flatten
+from components.tracking.labels import configures, label_part, shorten
 from components.tracking.metrics import step_metrics
 
 _CHILD = Path(__file__).with_name("wandb_child.py")
-_NOT_SUMMARISED = {"settings", "step_seconds", "sigmas", "video_path"}
+_NOT_SUMMARISED = {"settings", "choices", "swept", "step_seconds", "sigmas", "video_path"}
+_RESOLVED = ("name", "prompt", "seed", "width", "height", "frames", "steps")  # a setting may be null, or "random"
+_MAX_NAME, _MAX_TAG = 128, 64  # wandb's limits
 
 
 def describe_run(folder: Path, record: dict[str, Any], group: str, project: str, entity: str | None) -> dict[str, Any]:
     folder = folder.absolute()
     clip = folder / "video.mp4"
+    swept = record.get("swept") or {}
+    choices = {key: option for key, option in (record.get("choices") or {}).items() if option is not None}
+    configuration = {key: value for key, value in swept.items() if configures(key)}
+    config = (record.get("settings") or {}) | {key: record[key] for key in _RESOLVED if record.get(key) is not None}
+    config |= flatten(choices, "choices.")
+    # Whole values, since wandb groups by this text and two long paths may be shortened alike.
+    config["configuration"] = " ".join(label_part(key, as_text(value)) for key, value in configuration.items()) or group
+    tags = [f"{key}={option}" for key, option in choices.items() if configures(key)]
     return {
         "init": {
             # One id for both attempts, so that syncing the offline copy completes a half-sent run.
@@ -30,16 +41,32 @@ def describe_run(folder: Path, record: dict[str, Any], group: str, project: str,
             "project": project,
             "entity": entity,
             "group": group,
-            "name": group if folder.name == group else f"{group}-{folder.name}",
-            "tags": [record["status"]],
+            "name": _run_name(folder.name, record, group),
+            "tags": [record["status"], *(tag[:_MAX_TAG] for tag in tags)],
             "dir": str(folder),
-            "config": record.get("settings") or {},
+            "config": config,
         },
         "steps": step_metrics(record),
         "summary": flatten({key: value for key, value in record.items() if key not in _NOT_SUMMARISED}),
         "clip": str(clip) if os.path.isfile(clip) else None,  # noqa: PTH113 (Path.is_file can raise)
         "exit_code": int(record["status"] in ("failed", "skipped")),
     }
+
+
+def _run_name(job: str, record: dict[str, Any], group: str) -> str:
+    """What sets the job apart, then its number, which keeps two names from being the same."""
+    name = record.get("name")
+    # A row's name stands for its prompt and pictures.
+    swept = {
+        key: as_text(value)
+        for key, value in (record.get("swept") or {}).items()
+        if key != "name" and (not name or key == "seed" or configures(key))
+    }
+    parts = [label_part(key, shorten([value])[value]) for key, value in swept.items()]
+    if not (label := " ".join([str(name), *parts] if name else parts)):
+        return group if job == group else f"{group}-{job}"
+    number = f" #{job}" if job != group else ""
+    return label[: _MAX_NAME - len(number)] + number
 
 
 def record_run(run: dict[str, Any], mode: str, seconds: float) -> str | None:

@@ -1,50 +1,14 @@
-// Plays the clips of one page together. Pages keep a large sweep within what a browser can decode at once.
-const CLIPS_PER_PAGE = 12;
+// Plays the clips of one page together.
 const MAX_DRIFT_SECONDS = 0.5 / 24;
 
-const element = (id) => document.getElementById(id);
-const clips = [...document.querySelectorAll(".cards article")].map((card) => ({
-  card,
-  video: card.querySelector("video"),
-  source: card.querySelector("video").src,
-  sound: card.querySelector("[name=sound]"),
-  words: card.querySelector("h3").textContent.toLowerCase(),
-}));
-let shown = [];
-let page = 0;
 let syncTimer = null;
 
-const videos = () => shown.map((clip) => clip.video).filter((video) => !video.error);
+const videos = () => [...document.querySelectorAll("video")].filter((video) => !video.error);
 const duration = (video) => video.duration || 0;
 const longest = () => videos().reduce((a, b) => (duration(b) > duration(a) ? b : a), videos()[0]);
 
-function showPage(wanted) {
-  pause();
-  const terms = element("filter").value.toLowerCase().split(/\s+/);
-  const matches = clips.filter((clip) => terms.every((term) => clip.words.includes(term)));
-  const start = wanted * CLIPS_PER_PAGE;
-  page = wanted;
-  shown = matches.slice(start, start + CLIPS_PER_PAGE);
-  for (const clip of clips) {
-    clip.card.hidden = !shown.includes(clip);
-    if (clip.card.hidden) {
-      clip.video.removeAttribute("src");
-      clip.video.load(); // gives up its decoder
-    } else {
-      clip.video.preload = "auto";
-      if (!clip.video.src) clip.video.src = clip.source;
-    }
-  }
-  if (shown.length && !shown.some((clip) => clip.sound.checked)) shown[0].sound.checked = true;
-  routeSound();
-  element("page").value = `${start + 1}–${start + shown.length} of ${matches.length}`;
-  element("pager").hidden = matches.length <= CLIPS_PER_PAGE;
-  element("previous").disabled = page === 0;
-  element("next").disabled = start + CLIPS_PER_PAGE >= matches.length;
-}
-
 function routeSound() {
-  for (const clip of clips) clip.video.muted = !clip.sound.checked;
+  for (const video of videos()) video.muted = !video.parentNode.querySelector("[name=sound]").checked;
 }
 
 function play() {
@@ -91,14 +55,3 @@ element("position").oninput = (event) => {
   pause();
   if (longest()) seek(event.target.value * duration(longest()));
 };
-element("filter").oninput = () => showPage(0);
-element("previous").onclick = () => showPage(page - 1);
-element("next").onclick = () => showPage(page + 1);
-for (const { card, video, sound } of clips) {
-  sound.onchange = routeSound;
-  // A paused clip's own controls would cover the picture that is being compared.
-  video.controls = false;
-  card.onpointerenter = () => (video.controls = true);
-  card.onpointerleave = (event) => (video.controls = event.pointerType === "touch");
-}
-showPage(0);

@@ -1,5 +1,7 @@
 import json
+import random
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -33,3 +35,24 @@ def add_job(tmp_path: Path, clip_bytes: bytes) -> Callable[..., dict[str, Any]]:
         return record
 
     return add
+
+
+@pytest.fixture
+def styles(add_job: Callable[..., dict[str, Any]]) -> None:
+    """Three styles by four prompts by three seeds. `oil` takes half of `ink`'s time, and loses its longest prompt."""
+    noise = random.Random(0)
+    cases = product({"ink": 2.0, "oil": 1.0, "wax": 4.0}.items(), range(4), range(3))
+    for number, ((style, cost), prompt, seed) in enumerate(cases):
+        failed = (style, prompt) == ("oil", 3)
+        request = {"prompt": f"scene {prompt}", "seed": seed}
+        add_job(
+            number,
+            "failed" if failed else "ok",
+            **request,
+            settings=request | {"adapter.path": style, "output_dir": str(number)},
+            seconds={"request": 0.01 if failed else cost * 2**prompt * noise.uniform(0.99, 1.01)},
+            peak_memory_bytes={"device": int(8 * 2**30 / cost), "host": 2**30},
+            distances={"reference": f"{style}{prompt}{seed}", "video_latent": noise.random()},
+            metrics={"sharpness": cost + noise.random()},
+            error={"message": "Out of memory."} if failed else None,
+        )

@@ -1,54 +1,116 @@
+import random
 from pathlib import Path
 from typing import Any
 
-from components.tracking.comparison import differing_keys, label_jobs, pareto_front
+import pytest
+
+from components.tracking.comparison import Comparison
+from components.tracking.findings import cautions, conclusion, further_findings
 from components.tracking.jobs import JobRow, flatten
 
 
-def rows(*records: dict[str, Any]) -> list[JobRow]:
-    return [JobRow(Path(str(n)), record.get("status", "ok"), "", flatten(record)) for n, record in enumerate(records)]
+def job(style: str, seed: int, seconds: float, distance: float = 0, exact: str = "", **fields: Any) -> dict[str, Any]:
+    return {
+        "choices": {"experiment": style},
+        "seed": seed,
+        "seconds": {"request": seconds, "encode_prompt": fields.pop("encoding", 0)},
+        "distances": {"reference": exact and f"{exact}{seed}", "video_latent": distance},
+    } | fields
 
 
-def measured(seconds: float, distance: float, reference: str = "a", status: str = "ok") -> dict[str, Any]:
-    distances = {"reference": reference, "video_latent": distance}
-    return {"status": status, "seconds": {"request": seconds}, "distances": distances}
+def compare(*records: dict[str, Any]) -> Comparison:
+    return Comparison([JobRow(Path(str(n)), r.get("status", "ok"), "", flatten(r)) for n, r in enumerate(records)])
 
 
-def test_an_experiment_stands_for_the_settings_that_follow_from_it() -> None:
+def front(*records: dict[str, Any]) -> set[str]:
+    return {configuration.label for configuration in compare(*records).front}
+
+
+def test_only_the_request_and_the_circumstances_may_differ_within_a_configuration() -> None:
+    names = "prompt prompt_file seed first_frame last_frame references keyframes soundtrack name requests"
+    for key in [*names.split(), "output_dir", "replay", "logger.project"]:
+        assert len(compare({"settings": {key: 1}}, {"settings": {key: 2}}).configurations) == 1, key
+    for key in ("width", "adapter.strength", "prompt_cache", "reference_image_edge", "model.prompt"):
+        assert len(compare({"settings": {key: 1}}, {"settings": {key: 2}}).configurations) == 2, key
+
+
+def test_the_front_is_that_of_its_definition() -> None:
+    pick = random.Random(0).randint
+    for _ in range(200):
+        points = {str(n): (pick(1, 4), pick(0, 3)) for n in range(pick(2, 6))}
+        beaten = {n for n, p in points.items() for q in points.values() if q != p and q[0] <= p[0] and q[1] <= p[1]}
+        expected = points.keys() - beaten if beaten else set()
+        assert front(*(job(name, 0, *point, exact="a") for name, point in points.items())) == expected
+
+
+def test_configurations_compete_only_on_finished_jobs_of_the_same_exact_runs() -> None:
+    first = [job("a", 0, 1, 0.1, "x"), job("b", 0, 2, 0.2, "x"), job("b", 1, 0.1, 0, "x"), job("b", 2, 0.1, 0, "x")]
+    second = [job("c", 0, 8, 0.8, "y"), job("d", 0, 9, 0.9, "y"), job("dead", 0, 0.1, 0, "y", status="failed")]
+    alone = [job("alone", 0, 0.1, 0, "z"), job("alone", 1, 5, 1, "z")]
+    assert front(*first, *second, *alone) == {"a", "c"}
+
+
+@pytest.mark.parametrize(("wins", "count", "is_clear"), [(5, 5, False), (6, 6, True), (20, 30, False), (21, 30, True)])
+def test_a_lead_is_claimed_at_the_sign_tests_critical_values(wins: int, count: int, is_clear: bool) -> None:
+    records = [job("a", seed, 1 if seed < wins else 3) for seed in range(count)]
+    sentence = conclusion(compare(*records, *(job("b", seed, 2) for seed in range(count))))
+    assert sentence.startswith("a is the fastest" if is_clear else "No configuration is clearly the fastest")
+    assert "2.00 times as fast as b" in sentence
+    assert f"{wins} of {count} shared requests" in sentence
+
+
+def test_a_lead_must_hold_against_every_rival() -> None:
+    times = {"a": [1] * 6, "b": [2] * 6, "erratic": [0.5, 0.5, 9, 9, 9, 9]}
+    comparison = compare(*(job(style, seed, n) for style, own in times.items() for seed, n in enumerate(own)))
+    assert conclusion(comparison).startswith("No configuration is clearly")
+
+
+@pytest.mark.parametrize(("slowest", "start"), [(1.5, "a is the fastest"), (2.5, "No configuration")])
+def test_repeats_that_lie_apart_settle_one_request(slowest: float, start: str) -> None:
+    def timed(low: float, high: float) -> dict[str, Any]:
+        return {"count": 3, "seconds": {"request": {"min": low, "max": high}}}
+
+    comparison = compare(job("a", 0, 1, repeats=timed(1, slowest)), job("b", 0, 2, repeats=timed(2, 2)))
+    assert conclusion(comparison).startswith(start)
+
+
+def test_a_cached_prompt_wins_nothing() -> None:
+    paid = [job("a", seed, 5, encoding=3) for seed in range(9)]
+    comparison = compare(*paid, *(job("b", seed, 4, prompt_cache={"hit": True}) for seed in range(9)))
+    assert conclusion(comparison).startswith("No configuration is clearly")
+    assert "0.50 times without prompt encoding" in conclusion(comparison)
+    assert ["prompt_cache=false" in caution for caution in cautions(comparison)] == [True]
+
+
+def test_different_requests_are_not_compared() -> None:
+    comparison = compare(job("a", 0, 1), job("b", 1, 9))
+    assert "none can be called faster" in conclusion(comparison)
+    assert [one.label for one in comparison.against_baseline("seconds.request")] == ["a"]
+
+
+def test_a_configuration_that_has_hardly_begun_is_left_out_and_named() -> None:
+    records = [job(style, seed, seconds) for style, seconds in [("a", 1), ("b", 2)] for seed in range(8)]
+    comparison = compare(*records, job("late", 0, 0.1), job("late", 1, 0.1, status="failed"))
+    assert conclusion(comparison).startswith("a is the fastest of the 2 that can be compared")
+    failures, left_out = cautions(comparison)
+    assert failures.startswith("1 of 18 jobs failed")
+    assert left_out.endswith(": late.")
+
+
+def test_cold_starts_and_other_devices_are_said() -> None:
+    cold = job("a", 0, 1, weight_cache={"in_memory": False}, device="H100")
+    first, second = cautions(compare(cold, job("b", 0, 1, weight_cache={"in_memory": True}, device="H200")))
+    assert "times of a are of a first request after a load" in first
+    assert "H100, H200" in second
+
+
+def test_memory_and_a_stages_numbers_are_concluded_on() -> None:
     records = [
-        {"choices": {"vsa": vsa, "experiment": name}, "settings": {"vsa.tau": tau, "seed": seed, "output_dir": name}}
-        for name, vsa, tau in [("fast", "sol", 1.0), ("exact", "dense", None)]
-        for seed in (1, 2)
+        job(style, seed, 1, metrics={"score": score}, peak_memory_bytes={"device": gib * 2**30})
+        for style, score, gib in [("a", -0.5, 70), ("b", 0.25, 40), ("c", 0, 50)]
+        for seed in range(6)
     ]
-    assert label_jobs(rows(*records)) == ["fast seed=1", "fast seed=2", "exact seed=1", "exact seed=2"]
-    assert differing_keys(rows(*records)) == ["choices.vsa", "choices.experiment", "settings.vsa.tau", "settings.seed"]
-
-
-def test_what_was_typed_comes_before_what_it_changed() -> None:
-    records = [{"overrides": [f"hardware={h}"], "choices": {"model": m, "hardware": h}} for h, m in ("ab", "cd")]
-    assert label_jobs(rows(*records)) == ["hardware=a", "hardware=c"]
-
-
-def test_a_job_without_settings_is_labelled_by_its_overrides_and_changes_no_other_label() -> None:
-    records = [{"overrides": ["fit=pad", f"seed={seed}"], "settings": {"fit": "pad", "seed": seed}} for seed in (1, 2)]
-    jobs = rows(*records, {"overrides": ["fit=pad", "seed=x"]}, {})
-    assert label_jobs(jobs) == ["seed=1", "seed=2", "seed=x", ""]
-    assert differing_keys(jobs) == ["settings.seed"]
-
-
-def test_long_values_keep_the_end_that_differs() -> None:
-    paths = label_jobs(rows(*({"settings": {"path": f"/{'long/' * 20}{name}"}} for name in "ab")))
-    prompts = label_jobs(rows(*({"settings": {"prompt": f"{name}\n{'word ' * 99}"}} for name in "ab")))
-    assert [label[-2:] for label in paths] == ["/a", "/b"]
-    assert [label[:13] for label in prompts] == ["prompt=a word", "prompt=b word"]
-    assert max(map(len, paths + prompts)) < 50
-
-
-def test_the_front_holds_the_unbeaten_and_their_ties() -> None:
-    jobs = rows(measured(1, 0.5), measured(1, 0.5), measured(2, 0.5), measured(3, 0), measured(1, 0.6))
-    assert pareto_front(jobs) == {"0", "1", "3"}
-
-
-def test_jobs_compete_only_with_finished_jobs_of_the_same_reference() -> None:
-    others = [measured(8, 0.8, "b"), measured(9, 0.9, "b"), measured(0.1, 0, "alone"), measured(0, 0, status="failed")]
-    assert pareto_front(rows(measured(1, 0.1), measured(2, 0.2), *others)) == {"0", "2"}
+    assert further_findings(compare(*records)) == [
+        "Peak device memory runs from 40.0 GiB (b) to 70.0 GiB (a).",
+        "score is highest for b: 0.25 against 0 for c, and higher on 6 of 6 shared requests.",
+    ]

@@ -110,6 +110,12 @@ def test_three_jobs_are_three_offline_runs_in_one_group(
     tmp_path: Path, add_job: AddJob, clip_bytes: bytes, server: socket.socket, capfd: pytest.CaptureFixture[str]
 ) -> None:
     records = [add_job(0, **MEASURED), add_job(1, "failed", error={"message": "Inf"}), add_job(2, **MEASURED)]
+    records[2] |= {
+        "name": "dawn",
+        "seed": 7,
+        "swept": {"experiment": "fast", "prompt": PROMPT, "seed": 7, "adapter.path": "/long" * 20 + "/ink.bin"},
+        "choices": {"adapter": "lora", "experiment": "fast", "model": "m" * 99, "logger": "wandb", "vsa": None},
+    }
     threads, children = threading.active_count(), psutil.Process().children()
     for number, record in enumerate(records):
         WandbLogger(mode="offline").log(Path(str(number)), record, "sweep", pytest.fail)
@@ -123,7 +129,12 @@ def test_three_jobs_are_three_offline_runs_in_one_group(
     assert {(run.project, run.run_group) for run in runs} == {("h3run", "sweep")}
     assert len({run.run_id for run in runs}) == 3
     assert [log["exit"][0].exit_code for log in logs] == [0, 1, 0]
-    assert as_dict(runs[0].config.update) == MEASURED["settings"] | {"_wandb": {}}  # type: ignore[operator]
+    assert as_dict(runs[0].config.update) == MEASURED["settings"] | {"configuration": "sweep", "_wandb": {}}  # type: ignore[operator]
+    assert [run.display_name for run in runs] == ["sweep-0", "sweep-1", "dawn fast seed=7 adapter.path=…/ink.bin #2"]
+    assert list(runs[2].tags) == ["ok", "adapter=lora", "experiment=fast", "model=" + "m" * 58]
+    config = as_dict(runs[2].config.update)
+    assert (config["choices.adapter"], config["seed"]) == ("lora", 7)
+    assert config["configuration"] == f"fast adapter.path={'/long' * 20}/ink.bin"
     history = [as_dict(row.item) for row in logs[0]["history"]]
     assert [(row["_step"], row["step/seconds"]) for row in history[:2]] == [(1, 0.5), (2, 0.25)]
     summaries = [as_dict(item for summary in log["summary"] for item in summary.update) for log in logs]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 
 from components.tracking.report import write_report
@@ -15,11 +16,15 @@ AddJob = Callable[..., object]
 
 HOSTILE = '=1+1 <script>window.ran = 1</script>"><img src=x onerror="window.ran = 1">'
 PAGE_HELPERS = """
-    var errors = [];
-    addEventListener("error", (event) => errors.push(event.message), true);
     var all = (selector) => [...document.querySelectorAll(selector)];
     var text = (selector) => all(selector).map((node) => node.textContent.trim().replace(/\\s+/g, " "));
-    var visibleClips = () => all("article:not([hidden]) video");
+    var visibleClips = () => all("video");
+    var jobOf = (card) => card.textContent.match(/Job (\\d+)/)?.[1];
+    var jobsShown = () => all(".cards").map((row) => [...row.children].map(jobOf));
+    var choose = (select, words) => {
+        select.value = [...select.options].find((option) => option.text === words).value;
+        select.dispatchEvent(new Event("change"));
+    };
     var until = async (test) => {
         for (let tries = 0; !test(); tries++) {
             if (tries > 3000) throw new Error(`Never true: ${test}`);
@@ -38,10 +43,12 @@ class Browser:
         self._commands, self._replies = process.stdin, process.stdout
         self._session: dict[str, str] = {}
         self.requested: list[str] = []
+        self.errors: list[object] = []
         tab = self.call("Target.createTarget", url="about:blank")
         self._session = self.call("Target.attachToTarget", **tab, flatten=True)
         self.call("Page.enable")
-        self.call("Network.enable")
+        for domain in ("Network", "Runtime", "Log"):
+            self.call(f"{domain}.enable")
         self.call("Page.addScriptToEvaluateOnNewDocument", source=PAGE_HELPERS)
 
     def call(self, method: str, **params: object) -> Any:
@@ -51,10 +58,16 @@ class Browser:
             pass
         return reply["result"]
 
-    def open_report(self, sweep: Path) -> None:
+    def open_report(self, sweep: Path, width: int = 1200) -> None:
         self.requested.clear()
+        self.call("Emulation.setDeviceMetricsOverride", width=width, height=600, deviceScaleFactor=1, mobile=False)
         self.call("Page.navigate", url=write_report(sweep, load_jobs(sweep)).as_uri())
         self.run("until(() => document.readyState === 'complete')")
+
+    def press(self, selector: str, key: str, code: int, text: str = "") -> None:
+        self.run(f"all({selector!r})[0].focus()")
+        for kind in ("keyDown", "keyUp"):
+            self.call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=code, text=text)
 
     def run(self, script: str) -> Any:
         reply = self.call(
@@ -71,11 +84,13 @@ class Browser:
         message = json.loads(data)
         if message.get("method") == "Network.requestWillBeSent":
             self.requested.append(message["params"]["request"]["url"])
+        if message.get("method") in ("Runtime.exceptionThrown", "Runtime.consoleAPICalled", "Log.entryAdded"):
+            self.errors.append(message["params"])
         return message
 
 
 @pytest.fixture(scope="module")
-def browser(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
+def tab(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
     flags = "headless disable-gpu disable-quic no-first-run mute-audio remote-debugging-pipe disable-sync".split()  # noqa: SIM905
@@ -90,17 +105,28 @@ def browser(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
             process.terminate()
 
 
+@pytest.fixture
+def browser(tab: Browser) -> Iterator[Browser]:
+    """Fails the test if anything reached the console."""
+    tab.errors.clear()
+    yield tab
+    tab.run("0")
+    assert tab.errors == []
+
+
 def test_hostile_text_stays_text_and_nothing_is_fetched(browser: Browser, tmp_path: Path, add_job: AddJob) -> None:
-    for name, text in enumerate([HOSTILE, "plain"]):
-        distances = {"reference": HOSTILE, "video_latent": 0.1}
-        add_job(name, prompt=text, settings={HOSTILE: text}, seconds={HOSTILE: 1, "request": 1}, distances=distances)
-    add_job(2, "failed", error={"message": HOSTILE}, warnings=[HOSTILE])
+    for number, text in enumerate([HOSTILE, "plain"]):
+        numbers = {"seconds": {HOSTILE: 1, "request": 1}, "metrics": {HOSTILE: 1}}
+        distances = {"reference": HOSTILE, "video_latent": number}
+        add_job(number, prompt=text, settings={HOSTILE: text}, device=text, distances=distances, **numbers)
+    add_job(2, "failed", error={"message": HOSTILE}, warnings=[HOSTILE], settings={HOSTILE: HOSTILE}, prompt=HOSTILE)
     browser.open_report(tmp_path)
     browser.run("until(() => visibleClips().every((video) => video.readyState >= 2))")
 
-    assert browser.run("[window.ran, all('script').length, all('img').length, errors]") == [None, 1, 0, []]
-    assert browser.run("text('.prompt')") == [HOSTILE, "plain"]
+    assert browser.run("[window.ran, all('script').length, all('img').length]") == [None, 3, 0]
+    assert browser.run("text('#grid h3')") == [HOSTILE, "plain"]
     assert browser.run("text('.message')") == [HOSTILE, HOSTILE]
+    assert HOSTILE in browser.run("text('#configurations button')")
     fetched = {url for url in browser.requested if not url.startswith("data:")}
     assert fetched == {(tmp_path / name).as_uri() for name in ("report.html", "0/video.mp4", "1/video.mp4")}
 
@@ -123,42 +149,94 @@ def test_clips_play_together_with_one_heard(browser: Browser, tmp_path: Path, ad
     assert states == [[True, 1, True], [True, 1, True], [True, 1, False]]
 
 
+@pytest.mark.usefixtures("styles")
+def test_the_reader_chooses_the_baseline_and_sorts_by_keyboard(browser: Browser, tmp_path: Path) -> None:
+    records = [json.loads(path.read_text()) for path in tmp_path.glob("*/result.json")]
+
+    def median(style: str, without: str = "") -> float:
+        own = [r for r in records if r["settings"]["adapter.path"] == style and r["prompt"] != without]
+        return float(np.median([record["seconds"]["request"] for record in own if record["status"] == "ok"]))
+
+    def column(selector: str) -> list[float]:
+        return list(map(float, browser.run(f"all('#configurations {selector}').map((cell) => cell.dataset.value)")))
+
+    browser.open_report(tmp_path)
+    order = "text('#configurations tbody th').map((label) => label.slice(-3)).join()"
+    assert column('[data-key="seconds.request"]') == pytest.approx([median(style) for style in ("ink", "oil", "wax")])
+    expected = [1, median("ink", "scene 3") / median("oil"), median("ink") / median("wax")]
+    assert column("td[data-ratio]") == pytest.approx(expected)
+    assert browser.run("text('td[data-ratio] small')") == ["baseline", "faster on 9 of 9", "faster on 0 of 12"]
+
+    for expected_order in ("wax,ink,oil", "oil,ink,wax"):
+        browser.press("#configurations th:nth-child(2) button", "Enter", 13, "\r")
+        assert browser.run(order) == expected_order
+
+    browser.press("#baseline", "ArrowDown", 40)
+    assert column("td[data-ratio]") == pytest.approx(
+        [median("oil") / median(s, "scene 3") for s in ("oil", "ink", "wax")]
+    )
+    assert browser.run("text('b[data-ratio$=device]').map(parseFloat).slice(1)") == [0.5, 0.25]
+    assert browser.run("text('td.differs')") == ["ink", "wax"]
+
+
+@pytest.mark.usefixtures("styles")
+def test_clips_lie_by_the_swept_axes_and_fit_a_phone(browser: Browser, tmp_path: Path) -> None:
+    def shown() -> list[list[int]]:
+        return [list(map(int, row)) for row in browser.run("jobsShown()")]
+
+    browser.open_report(tmp_path, width=360)
+    assert browser.run("document.documentElement.scrollWidth") <= 360
+    assert shown() == [[first, first + 12, first + 24] for first in range(4)]
+    assert browser.run("text('#grid h3')[3]") == "scene 1 · seed=0"
+
+    browser.run("choose(all('#across')[0], 'seed'); choose(all('#axes select')[2], 'scene 3')")
+    assert shown() == [[9, 10, 11], [21, 22, 23], [33, 34, 35]]
+    assert browser.run("text('.gap p')") == [f"Job {job} · failed: Out of memory." for job in (21, 22, 23)]
+
+
+def test_two_swept_settings_are_rows_and_columns(browser: Browser, tmp_path: Path, add_job: AddJob) -> None:
+    for number, (bits, tau) in enumerate([(4, 1), (4, 2), (8, 2)]):
+        add_job(number, settings={"bits": bits, "follows": -bits, "tau": tau})
+    browser.open_report(tmp_path)
+    assert browser.run("[text('#grid h3'), jobsShown()]") == [["bits=4", "bits=8"], [["0", "1"], [None, "2"]]]
+
+
 def test_charts_show_the_measurements(browser: Browser, tmp_path: Path, add_job: AddJob) -> None:
-    for name, (denoise, distance, reference) in enumerate([(1, 0.4, "a"), (3, 0, "a"), (7, 0.2, "a"), (9, 0.9, "b")]):
+    for tau, (denoise, distance, reference) in enumerate([(1, 0.4, "a"), (3, 0, "a"), (7, 0.2, "a"), (9, 0.9, "b")]):
         add_job(
-            name,
+            tau,
             seconds={"load": 50, "denoise": denoise, "my_stage": 1, "request": denoise + 1, "total": 99},
             peak_memory_bytes={"device": 0, "host": 2**30},
             stage_memory_bytes={"load": {"host": 5}, "denoise": {"host": 2**30}},
             distances={"reference": reference, "video_latent": distance},
-            settings={"seed": name, "fit": "crop"},
+            settings={"tau": tau, "fit": "crop"},
         )
     browser.open_report(tmp_path)
 
-    assert browser.run("text('#time .legend li')") == ["denoise", "my_stage", "load"]
-    denoise_width, own_width = browser.run("all('#time tr:nth-child(3) .bar i').slice(0, 2).map((i) => i.offsetWidth)")
+    assert browser.run("text('#time .legend li')") == ["denoise", "my_stage"]
+    denoise_width, own_width = browser.run("all('#time tr:nth-child(3) .bar i').map((i) => i.offsetWidth)")
     assert denoise_width / own_width == pytest.approx(7, rel=0.05)
-    assert browser.run("text('#memory td')") == ["1.0 GiB denoise"] * 4
-    assert browser.run("all('.point.front').map((point) => point.dataset.job)") == ["0", "1"]
-    places = browser.run("Object.fromEntries(all('.point').map((p) => [p.dataset.job, [p.getCTM().e, p.getCTM().f]]))")
-    assert sorted(places, key=lambda job: places[job][0]) == ["0", "1", "2"]
-    assert sorted(places, key=lambda job: places[job][1]) == ["0", "2", "1"]
-    assert browser.run("text('#settings thead th')") == ["Job", "seed"]
+    assert browser.run("text('#time td:last-child')") == ["denoise"] * 4
+    assert browser.run("text('#configurations tbody th')") == ["tau=0 Pareto", "tau=1 Pareto", "tau=2", "tau=3"]
+    points = browser.run("all('.point').map((p) => [p.firstElementChild.textContent, p.getCTM().e, p.getCTM().f])")
+    places = {label[-1]: place for label, *place in points}
+    assert sorted(places, key=lambda tau: places[tau][0]) == ["0", "1", "2"]
+    assert sorted(places, key=lambda tau: places[tau][1]) == ["0", "2", "1"]
+    assert browser.run("[text('#settings tbody th'), text('#settings dl div')]") == [["tau"], ["fit crop"]]
 
 
 def test_a_hundred_jobs_load_one_page_of_clips_at_a_time(browser: Browser, tmp_path: Path, add_job: AddJob) -> None:
     for seed in range(100):
         add_job(seed, settings={"seed": seed}, seconds={"denoise": 1, "request": 1})
     browser.open_report(tmp_path)
-    loaded = "all('video').flatMap((video, index) => (video.readyState ? [index] : []))"
     for action, expected in [
         ("", range(12)),
         ("all('#next')[0].click()", range(12, 24)),
-        ("var box = all('#filter')[0]; box.value = 'seed=99'; box.dispatchEvent(new Event('input'))", [99]),
+        ("choose(all('#axes select')[1], '99')", [99]),
     ]:
         browser.run(f"{action}; until(() => visibleClips().every((video) => video.readyState >= 2))")
-        assert browser.run(loaded) == list(expected)
-    assert browser.run("errors") == []
+        assert browser.run("all('video').map((video) => parseInt(video.getAttribute('src')))") == list(expected)
+    assert len({url for url in browser.requested if url.endswith(".mp4")}) == 25
 
 
 def test_a_sweep_without_distances_says_how_to_get_them(tmp_path: Path, add_job: AddJob) -> None:

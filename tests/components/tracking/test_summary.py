@@ -1,8 +1,10 @@
 import codecs
 import csv
+import json
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from components.errors import RequestError
@@ -73,12 +75,15 @@ def test_the_csv_has_a_row_a_job_and_keeps_text_whole(tmp_path: Path, add_job: A
     ]
     assert [second[key] for key in ("label", "status", "error", "video")] == ["a=2", "skipped", "No FP8 here.", ""]
     assert "settings.same" not in first
+    assert configuration_rows(tmp_path)["a=-1"]["settings.a"] == "-1"
 
 
 @pytest.mark.parametrize("text", ["=1+1 <script>", "+1", "-2+3", "@SUM(A1)", "\t=1", "\r=1", "  =1"])
 def test_formulas_stay_text(tmp_path: Path, add_job: AddJob, text: str) -> None:
-    add_job(0, prompt=text, error={"message": text}, warnings=[text])
-    [row] = csv_rows(tmp_path)
+    add_job(0, prompt=text, error={"message": text}, warnings=[text], settings={"note": text})
+    add_job(1, settings={"note": "plain"})
+    row, _ = csv_rows(tmp_path)
+    assert [row["settings.note"] for row in configuration_rows(tmp_path).values()] == [f"'{text}", "plain"]
     assert row["prompt"] == row["error"] == row["warnings"] == f"'{text}"
 
 
@@ -108,3 +113,60 @@ def test_a_stages_own_numbers_reach_the_csv_and_the_report(tmp_path: Path, add_j
     shown = [row[key] for key in ("metrics.sharpness", "peak_memory_bytes.device_reserved", "skipped_steps")]
     assert shown == ["0.8125", "7", "[2, 3]"]
     assert "0.8125" in write_report(tmp_path, load_jobs(tmp_path)).read_text()
+
+
+def configuration_rows(sweep: Path) -> dict[str, dict[str, str]]:
+    write_csv(sweep, load_jobs(sweep))
+    with (sweep / "configurations.csv").open(encoding="utf-8-sig", newline="") as file:
+        return {row["configuration"]: row for row in csv.DictReader(file)}
+
+
+@pytest.mark.usefixtures("styles")
+def test_medians_and_ratios_are_those_of_the_result_files(tmp_path: Path) -> None:
+    records = [json.loads(path.read_text()) for path in tmp_path.glob("*/result.json")]
+
+    def values(style: str, section: str, key: str, without: str = "") -> list[float]:
+        own = [r for r in records if r["settings"]["adapter.path"] == style and r["prompt"] != without]
+        return [record[section][key] for record in own if record["status"] == "ok"]
+
+    rows = configuration_rows(tmp_path)
+    assert [(row["finished"], row["jobs"]) for row in rows.values()] == [("12", "12"), ("9", "12"), ("12", "12")]
+    for style in ("ink", "oil", "wax"):
+        for section, key in [("seconds", "request"), ("distances", "video_latent"), ("metrics", "sharpness")]:
+            shown = [float(rows[f"adapter.path={style}"][f"{section}.{key}.{p}"]) for p in ("min", "median", "max")]
+            assert shown == pytest.approx(np.percentile(values(style, section, key), [0, 50, 100]), rel=1e-12)
+
+    oil = rows["adapter.path=oil"]
+    like_with_like = np.median(values("ink", "seconds", "request", "scene 3")) / float(oil["seconds.request.median"])
+    assert float(oil["speed_up"]) == pytest.approx(like_with_like) == pytest.approx(2, rel=0.03)
+    assert (oil["shared_requests"], oil["device_memory_ratio"], oil["pareto"]) == ("9", "2.0", "False")
+
+
+@pytest.mark.usefixtures("styles")
+def test_the_terminal_goes_by_configuration_and_drops_whole_columns(
+    tmp_path: Path, capsys: pytest.CaptureFixture[str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("COLUMNS", "80")
+    print_table(load_jobs(tmp_path))
+    out = capsys.readouterr().out
+    assert [line.split()[:2] for line in out.splitlines()[2:5]] == [
+        [f"adapter.path={style}", f"{count}/12"] for style, count in [("ink", 12), ("oil", 9), ("wax", 12)]
+    ]
+    assert "…" not in out
+    assert "sharpness" in out.splitlines()[0]
+    assert "No room here for range, host" in out
+    assert "Jobs 21, 22, 23 failed: Out of memory." in out
+
+
+def test_a_running_sweep_has_waiting_jobs_and_reads_only_what_is_new(tmp_path: Path, add_job: AddJob) -> None:
+    add_job(0)
+    add_job(1, "failed")
+    (tmp_path / "2").mkdir()
+    earlier = load_jobs(tmp_path, running=True)
+    assert [job.status for job in earlier] == ["ok", "failed", "waiting"]
+    assert "1 of 3 jobs had not run" in write_report(tmp_path, earlier).read_text()
+
+    (tmp_path / "1/result.json").write_text('{"schema": 1, "status": "ok"}')
+    jobs = load_jobs(tmp_path, earlier=earlier)
+    assert [job.status for job in jobs] == ["ok", "ok", "failed"]
+    assert jobs[0] is earlier[0]

@@ -1,0 +1,66 @@
+// Sorts the tables, and compares the configurations with the baseline that the reader chose.
+const element = (id) => document.getElementById(id);
+const samples = JSON.parse(element("samples").textContent);
+
+function median(values) {
+  const sorted = values.toSorted((a, b) => a - b);
+  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
+}
+
+function compareWith(baseline) {
+  for (const row of element("configurations").tBodies[0].rows) {
+    const index = Number(row.dataset.index);
+    row.classList.toggle("baseline", index === baseline);
+    for (const output of row.querySelectorAll("[data-ratio]")) {
+      const [own, theirs] = [index, baseline].map((which) => samples[output.dataset.ratio][which]);
+      const shared = Object.keys(own).filter((request) => request in theirs);
+      const [ownMedian, theirMedian] = [own, theirs].map((side) => median(shared.map((request) => side[request])));
+      const ratio = ownMedian > 0 && theirMedian > 0 ? ownMedian / theirMedian : null;
+      if (output.matches("td")) showSpeedUp(output, ratio, shared.map((r) => own[r] < theirs[r]), index === baseline);
+      else output.textContent = ratio && index !== baseline ? `${ratio.toFixed(2)}×` : "";
+    }
+  }
+  const cells = [...document.querySelectorAll("[data-setting]")];
+  const whole = (cell) => cell.title || cell.textContent;
+  const theirs = new Map(cells.filter((c) => Number(c.dataset.of) === baseline).map((c) => [c.dataset.setting, whole(c)]));
+  for (const cell of cells) cell.classList.toggle("differs", whole(cell) !== theirs.get(cell.dataset.setting));
+  sort(element("configurations"));
+}
+
+function showSpeedUp(cell, ratio, wins, isBaseline) {
+  const [figure, note] = cell.children;
+  cell.dataset.value = ratio ? 1 / ratio : "";
+  figure.textContent = ratio ? `${(1 / ratio).toFixed(2)}×` : "–";
+  const score = `faster on ${wins.filter(Boolean).length} of ${wins.length}`;
+  note.textContent = isBaseline ? "baseline" : wins.length ? score : "no shared request";
+}
+
+function sort(table) {
+  const heading = table.querySelector("[aria-sort]");
+  if (!heading) return;
+  const direction = heading.ariaSort === "ascending" ? 1 : -1;
+  const words = new Intl.Collator("en", { numeric: true });
+  const compare = heading.matches(".number") ? (a, b) => a - b : words.compare;
+  const value = (row) => row.cells[heading.cellIndex].dataset.value ?? row.cells[heading.cellIndex].textContent.trim();
+  const rows = [...table.tBodies[0].rows].map((row) => [row, value(row)]);
+  // A row without a value comes last in either direction.
+  rows.sort(([, a], [, b]) => (a === "" || b === "" ? (a === "") - (b === "") : direction * compare(a, b)));
+  const focused = document.activeElement;
+  table.tBodies[0].append(...rows.map(([row]) => row));
+  focused.focus({ preventScroll: true });
+}
+
+for (const button of document.querySelectorAll("thead button")) {
+  button.onclick = () => {
+    const [heading, table] = [button.closest("th"), button.closest("table")];
+    const order = heading.ariaSort === "ascending" ? "descending" : "ascending";
+    table.querySelector("[aria-sort]")?.removeAttribute("aria-sort");
+    heading.ariaSort = order;
+    sort(table);
+  };
+}
+if (element("baseline")) {
+  element("baseline").onchange = (event) => compareWith(Number(event.target.value));
+  // On pageshow, since a browser may restore the choice when the page is loaded again.
+  addEventListener("pageshow", () => compareWith(Number(element("baseline").value)));
+}
