@@ -15,7 +15,7 @@ _LINEAR_P3_TO_SRGB = np.array([[1.22494, -0.22494, 0.0], [-0.04206, 1.04206, 0.0
 
 def to_srgb(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
     alpha = _alpha(image)
-    colours = _convert_colours(_without_alpha(image), warn)
+    colours = _convert_colours(_without_alpha(image, warn), warn)
     if alpha is None or alpha.getextrema() == (255, 255):
         return colours
     warn("has transparent areas, which were composited on white.")
@@ -34,21 +34,34 @@ def _is_deep_grey(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _without_alpha(image: Image.Image) -> Image.Image:
+def _without_alpha(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
     """The colours alone, in one of the modes that a profile can describe: L, RGB or CMYK."""
     if image.mode in ("L", "RGB", "CMYK"):
         return image
     if _is_deep_grey(image):
-        return _to_eight_bits(image)
+        return _to_eight_bits(image, warn)
     if image.mode in ("1", "LA"):
         return image.convert("L")
     return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
 
 
-def _to_eight_bits(grey: Image.Image) -> Image.Image:
+def _to_eight_bits(grey: Image.Image, warn: Callable[[str], None]) -> Image.Image:
     # Pillow's own conversion clips at 255 instead of scaling, which turns a 16-bit scan white.
-    levels = np.nan_to_num(np.array(grey, dtype=np.float32), copy=False)
-    levels *= 255 / (1 if grey.mode == "F" else 65535)
+    described = grey.info if grey.format != "PNG" else {}  # a PNG's text chunks may have any name
+    full_scale = described.get("full_scale", 1 if grey.mode == "F" else 65535)
+    stored = np.asarray(grey)
+    levels = np.nan_to_num(
+        (stored.view(np.uint32) if full_scale == 2**32 - 1 else stored).astype(np.float32), copy=False
+    )
+    if full_scale > 65535 >= levels.max():
+        full_scale = 65535  # many programs widen 16-bit levels to 32 bits without scaling them
+    levels *= 255 / full_scale
+    if levels.min() < -1 or levels.max() > 256:
+        warn(f"has levels outside 0 to {full_scale:,}, which were clipped. Save it with 8 or 16 bits.")
+    elif 0 < levels.max() < 16:
+        warn(f"uses only the lowest sixteenth of its levels, 0 to {full_scale:,}. Stretch them if it looks blank.")
+    if described.get("white_is_zero"):
+        np.subtract(255, levels, out=levels)
     scaled = Image.fromarray(levels.clip(0, 255, out=levels).round(out=levels).astype(np.uint8))
     scaled.info = grey.info
     return scaled

@@ -1,28 +1,22 @@
 """Photos as phones and scanners save them, turned into pixels of the canvas's size."""
 
-import re
 import struct
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import pillow_heif
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from components.errors import RequestError, ResourceError
 from components.files import atomic
 from components.media.colour import to_srgb
+from components.media.inputs import open_regular
+from components.media.picture_files import open_picture, too_large
 
-MAX_PICTURE_PIXELS = 256_000_000
-MAX_PICTURE_SIDE = 65_535
-
-# Raster formats only: Pillow would hand an EPS file to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM")
 _UPRIGHT_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -47,17 +41,22 @@ class Picture:
 def load_picture(path: Path) -> Picture:
     """Decode a picture, recognised by its content and not by its name."""
     remarks: list[str] = []
-    with _refusals(path), _decoder_settings() as complaints, _open(path) as source:
-        # A phone's JPEG is often an MPO, whose further frames are depth or gain maps.
-        if source.format != "MPO" and getattr(source, "is_animated", False):
+    with open_regular(path, "picture") as file, picture_refusals(path):
+        if (source := open_picture(file)) is None:
+            raise RequestError(
+                f"{path} is not a picture in a known format, or its header is damaged. "
+                "Save it as JPEG, PNG, HEIC, WebP, AVIF or TIFF."
+            )
+        if getattr(source, "is_animated", False):
             remarks.append("holds several frames; only the first is used.")
         source.load()
         turn = _UPRIGHT_BY_ORIENTATION.get(_orientation(source, remarks.append))
+        if source.format == "AVIF" and "crop" in source.info:
+            source = _cut(source, source.info["crop"])
         image = to_srgb(source, remarks.append)
         image = image.copy() if turn is None else image.transpose(turn)
     image.info = {}
-    remarks += [f"was read despite a fault: {complaint.message}" for complaint in complaints]
-    return Picture(image, tuple(f"{path} {remark}" for remark in dict.fromkeys(remarks)))
+    return Picture(image, tuple(f"{path} {remark}" for remark in remarks))
 
 
 def fit_picture(image: Image.Image, width: int, height: int, fit: Fit) -> tuple[NDArray[np.uint8], str | None]:
@@ -91,11 +90,31 @@ def save_png(path: Path, pixels: NDArray[np.uint8]) -> None:
 
 
 def _orientation(image: Image.Image, warn: Callable[[str], None]) -> int:
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, TypeError, struct.error):
-        warn("has damaged EXIF data, so it was not turned upright.")
-        return 1
+    with suppress(SyntaxError, ValueError, TypeError, struct.error):
+        exif = Image.Exif()
+        exif.load(block := image.info.get("exif") or b"")  # the picture's own copy may have swallowed a fault
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) is not None:
+            return int(orientation)
+        if len(exif) >= _declared_entries(block):
+            return 1
+    warn("has damaged EXIF data, so it was not turned upright.")
+    return 1
+
+
+def _declared_entries(exif: bytes) -> int:
+    """Pillow stops at a damaged entry, and says so only in a warning, which one thread cannot catch by itself."""
+    if not (exif := exif.removeprefix(b"Exif\0\0")):
+        return 0
+    order = "<" if exif.startswith(b"II") else ">"
+    (start,) = struct.unpack_from(f"{order}I", exif, 4)
+    (count,) = struct.unpack_from(f"{order}H", exif, start)
+    lengths = [struct.unpack_from(f"{order}4xI4x", exif, start + 2 + 12 * index)[0] for index in range(count)]
+    return sum(length > 0 for length in lengths)
+
+
+def _cut(image: Image.Image, box: tuple[int, int, int, int]) -> Image.Image:
+    """As `crop`, which would apply Pillow's pixel limit."""
+    return image.resize((box[2] - box[0], box[3] - box[1]), Image.Resampling.NEAREST, box)
 
 
 def _crop(image: Image.Image, scaled: tuple[int, int], canvas: tuple[int, int]) -> Image.Image:
@@ -110,57 +129,13 @@ def _crop(image: Image.Image, scaled: tuple[int, int], canvas: tuple[int, int]) 
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
-    """Read the header alone."""
-    if not path.is_file():
-        cause = "is a folder" if path.is_dir() else "is not a regular file" if path.exists() else "does not exist"
-        raise RequestError(f"{path} {cause}. Give the path of a picture file.")
-    with path.open("rb") as file:
-        header = file.read(4096)
-        if not header:
-            raise RequestError(f"{path} is empty. Copy or export the picture again.")
-        with Image.open(file, formats=_FORMATS) as image:
-            if max(image.size) > MAX_PICTURE_SIDE:
-                raise Image.DecompressionBombError
-            # Pillow does not report the colour space that an AVIF file names, as pillow-heif does for HEIC.
-            if image.format == "AVIF" and (box := re.search(rb"colrnclx\0(.)\0(.)", header, re.DOTALL)):
-                image.info["nclx_profile"] = {"color_primaries": ord(box[1]), "transfer_characteristics": ord(box[2])}
-            yield image
-
-
-@contextmanager
-def _decoder_settings() -> Iterator[list[warnings.WarningMessage]]:
-    """Put our pixel limit in place of Pillow's, which is below a phone's 200 megapixels, and collect its warnings."""
-    pillow_heif.register_heif_opener()
-    pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PICTURE_PIXELS
-    try:
-        with warnings.catch_warnings(record=True) as complaints:
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("always", UserWarning)
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            yield complaints
-    finally:
-        Image.MAX_IMAGE_PIXELS = pillow_limit
-
-
-@contextmanager
-def _refusals(path: Path) -> Iterator[None]:
+def picture_refusals(path: Path) -> Iterator[None]:
     try:
         yield
     except RequestError:
         raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise RequestError(
-            f"{path} is larger than the limit of {MAX_PICTURE_PIXELS // 10**6} megapixels "
-            f"and {MAX_PICTURE_SIDE:,} pixels a side. Scale it down."
-        ) from error
-    except UnidentifiedImageError as error:
-        raise RequestError(
-            f"{path} is not a picture in a known format, or its header is damaged. "
-            "Save it as JPEG, PNG, HEIC, WebP, AVIF or TIFF."
-        ) from error
-    except PermissionError as error:
-        raise RequestError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    except Image.DecompressionBombError as error:  # Pillow's own limit still holds for WebP, and in part for GIF
+        raise too_large(path, 2 * (Image.MAX_IMAGE_PIXELS or 0)) from error
     except MemoryError as error:
         raise ResourceError(f"There is not enough memory to decode {path}. Scale it down.") from error
     except Exception as error:  # each decoder has its own exceptions for damaged data

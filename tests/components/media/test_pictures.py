@@ -73,11 +73,18 @@ def test_only_the_first_frame_is_used(tmp_path: Path, kind: str, warns: bool) ->
     assert any("only the first" in warning for warning in picture.warnings) == warns
 
 
-def test_damaged_exif_does_not_stop_a_photo(tmp_path: Path) -> None:
-    noise(16, 8).save(tmp_path / "photo.png", exif=b"Exif\0\0not a directory")
-    picture = load_picture(tmp_path / "photo.png")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("damage", ["junk", "cut short", "value outside", "none"])
+def test_damaged_exif_does_not_stop_a_photo(tmp_path: Path, kind: str, damage: str) -> None:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Make], exif[ExifTags.Base.Artist] = "A camera maker", "Somebody"
+    whole = exif.tobytes()
+    block = {"junk": b"Exif\0\0not a directory", "cut short": whole[:22], "value outside": whole[:-8], "none": whole}
+    noise(16, 8).save(tmp_path / "photo", kind, exif=block[damage])
+    picture = load_picture(tmp_path / "photo")
     assert picture.image.size == (16, 8)
-    assert "EXIF" in picture.warnings[0]
+    assert ["EXIF" in warning for warning in picture.warnings] == [True] * (damage != "none")
 
 
 @pytest.mark.parametrize(
@@ -95,10 +102,8 @@ def test_damaged_exif_does_not_stop_a_photo(tmp_path: Path) -> None:
 )
 def test_a_refusal_names_the_file_and_the_cause(tmp_path: Path, content: bytes, cause: str) -> None:
     (tmp_path / "bad.png").write_bytes(content)
-    pillow_limit = Image.MAX_IMAGE_PIXELS
     with pytest.raises(RequestError, match=rf"bad\.png .*{cause}"):
         load_picture(tmp_path / "bad.png")
-    assert pillow_limit == Image.MAX_IMAGE_PIXELS
 
 
 def test_a_folder_and_a_missing_file_are_refused(tmp_path: Path) -> None:

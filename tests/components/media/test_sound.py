@@ -6,7 +6,7 @@ from components.errors import NumericError
 from components.media.sound import fit_sound
 
 RATE = 32_000
-TONE: NDArray[np.float32] = np.sin(np.arange(2 * RATE, dtype=np.float32) / 10).reshape(2, RATE)
+TONE: NDArray[np.float32] = 0.9 * np.sin(np.arange(2 * RATE, dtype=np.float32) / 10).reshape(2, RATE)
 
 
 def test_a_long_waveform_is_trimmed_and_otherwise_untouched() -> None:
@@ -20,12 +20,19 @@ def test_a_short_waveform_is_padded_with_silence() -> None:
     np.testing.assert_array_equal(sound.samples, np.concatenate([TONE, np.zeros_like(TONE)], axis=1))
 
 
-def test_a_loud_waveform_is_scaled_and_the_gain_reported() -> None:
-    sound = fit_sound(TONE * np.float32(1.5), 24, RATE)
-    np.testing.assert_allclose(sound.samples, TONE, atol=1e-5)
-    assert np.abs(sound.samples).max() <= 1
-    assert sound.gain == pytest.approx(1 / 1.5, abs=1e-5)
-    assert "0.667" in sound.warnings[0]
+@pytest.mark.parametrize("clamped", [True, False])
+def test_a_loud_waveform_warns_of_its_clipped_share_and_keeps_its_loudness(clamped: bool) -> None:
+    loud = TONE * np.float32(2 / 0.9)  # a sine is above half its peak for two thirds of the time
+    sound = fit_sound(loud.clip(-1, 1) if clamped else loud, 24, RATE)
+    np.testing.assert_array_equal(sound.samples, loud.clip(-1, 1))
+    (warning,) = sound.warnings
+    assert (sound.gain, "clipped: 66.6" in warning, "steps" in warning) == (1.0, True, True)
+
+
+def test_a_stray_sample_at_full_scale_is_not_clipping() -> None:
+    waveform = TONE.copy()
+    waveform[0, 5] = 1
+    assert fit_sound(waveform, 24, RATE).warnings == ()
 
 
 @pytest.mark.parametrize("levels", [(0.0, 0.0), (0.2, -0.3)])
