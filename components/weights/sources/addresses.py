@@ -21,7 +21,8 @@ def locate(address: str, setting: str) -> Location:
         raise ResourceError(
             f"{setting}: {address!r} does not exist. Give a path on this machine, or hf://owner/repository[/path]."
         )
-    from components.weights.sources.hub import HubPath, HubRepository  # slow to import, and most paths are local
+    from components.weights.sources.hub import HubPath  # slow to import, and most paths are local
+    from components.weights.sources.hub_repository import HubRepository
 
     return HubPath(
         HubRepository.named(match["repository"], match["revision"] or "main"), PurePosixPath(match["inside"] or "")

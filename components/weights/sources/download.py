@@ -1,6 +1,6 @@
 """Downloading weights, several files at a time, so that an interrupted file continues where it stopped."""
 
-import re
+import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -8,21 +8,28 @@ from contextlib import suppress
 from typing import BinaryIO
 
 import huggingface_hub as hub
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from huggingface_hub import constants
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
 
 from components.backend import Tick
-from components.errors import ResourceError
-from components.files import contained_name, format_bytes, free_bytes, sha256
-from components.weights.sources.hub import HubPath, HubUnreachable, hub_errors, remote_metadata
+from components.errors import RequestError, ResourceError
+from components.files import contained_name, format_bytes, free_bytes
+from components.weights.sources.blobs import blob_of, has_content, is_intact
+from components.weights.sources.hub import HubPath, arrived_damaged
+from components.weights.sources.hub_requests import HubBusy, HubUnreachable, ask_hub
 
 PARALLEL_FILES = 8
-RETRY_PAUSES = (1, 2, 4, 8, 15, 30)  # seconds, for as long as nothing arrives
+RETRY_PAUSES = (1, 2, 4, 8, 15, 30)  # seconds, for as long as the file gets no longer
+_CANNOT_RESUME = "the server keeps cutting the connection, and cannot send part of a file"
 
 
 def download(files: Sequence[HubPath], tick: Tick) -> None:
-    transfers = [_Transfer(file) for file in files]
+    if (downloader := os.environ.get("H3RUN_DOWNLOADER") or "resumable") not in ("resumable", "client"):
+        raise RequestError(f"H3RUN_DOWNLOADER is {downloader!r}. Set it to resumable or client.")
+    # The hub serves the very largest files only through its client.
+    resumable = range(1, constants.MAX_HTTP_DOWNLOAD_SIZE + 1) if downloader == "resumable" else range(0)
+    transfers = [(_Resumable if (file.metadata().size or 0) in resumable else _Transfer)(file) for file in files]
     total = sum(transfer.size for transfer in transfers)
     needed, folder = total - sum(transfer.received() for transfer in transfers), files[0].source.folder.parent
     if needed > (free := free_bytes(folder)):
@@ -44,82 +51,141 @@ def download(files: Sequence[HubPath], tick: Tick) -> None:
 
 
 class _Transfer:
-    """Fills the file's blob in the hub's cache, because the hub's client discards a partial file when it stops."""
+    """A download by the hub's client, which uses Xet, but discards a partial file when it stops."""
 
     def __init__(self, file: HubPath) -> None:
-        metadata = remote_metadata(file.url, str(file))
-        self.file, self.size = file, metadata.size or 0
-        self.blob = file.source.folder / "blobs" / contained_name(metadata.etag, f"The hub's answer for {file}")
+        self.file, self.size = file, file.metadata().size or 0
+        self.blob = file.source.folder / "blobs" / contained_name(file.metadata().etag, f"The hub's answer for {file}")
         self.partial = self.blob.with_name(f"{self.blob.name}.resumable")
         self.cancelled = threading.Event()
+        self.counted = self.restarts = 0
 
     def received(self) -> int:
-        with suppress(FileNotFoundError):
-            return self.partial.stat().st_size
-        return self.size if self.blob.exists() else 0
+        with suppress(OSError):
+            if self.blob.stat().st_size == self.size:
+                return self.size
+        return self.counted
 
     def run(self) -> None:
-        # The hub serves larger files only through its own client.
-        if self.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-            with hub_errors(str(self.file)):
-                self.blob.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.file.source.folder.parent / ".locks" / f"h3run-{self.blob.name}.lock"):
-                if not self.blob.exists() and not self._link_twin():
-                    self._complete_blob()
-        if not self.cancelled.is_set():
-            with hub_errors(str(self.file)):
-                self.file.fetch()  # finds the blob, and links it into the snapshot
+        self.pause(0)
+        transfer = self
 
-    def _link_twin(self) -> bool:
+        class Progress(tqdm):
+            def __init__(self, **options: object) -> None:
+                super().__init__(disable=True)  # type: ignore[no-untyped-call]
+
+            def update(self, count: int = 1) -> None:
+                transfer.count(count)
+
+            # With these two, Xet reports to one bar, and keeps the network's bytes apart from the file's.
+            def update_transfer(self, *report: object, **options: object) -> None:
+                pass
+
+            set_transfer_postfix_str = update_transfer
+
+        self.file.fetch(Progress)
+        with suppress(OSError):
+            self.partial.unlink()
+
+    def count(self, count: int) -> None:
+        self.counted = min(self.counted + count, self.size)
+        self.restarts += count < 0  # the client would begin again for as long as anything arrives
+        if self.restarts > len(RETRY_PAUSES):
+            raise HubUnreachable(self.file, _CANNOT_RESUME)
+        self.pause(0)
+
+    def pause(self, seconds: float) -> None:
+        if self.cancelled.wait(seconds):
+            raise ResourceError(f"The download of {self.file} was stopped.")
+
+
+class _Resumable(_Transfer):
+    """Fills the file's blob in the hub's cache, and keeps what has arrived.
+
+    The lock only saves traffic, as some cluster file systems ignore it. Every byte is written at its own offset and
+    the file is never shortened, so workers that fill it together write the same bytes to the same places.
+    """
+
+    def received(self) -> int:
+        with suppress(OSError):
+            return min(self.partial.stat().st_size, self.size)
+        return super().received()
+
+    def run(self) -> None:
+        ask_hub(self.file, self._make_blob, self.pause)
+        self.file.link()
+
+    def _make_blob(self) -> None:
+        self.blob.parent.mkdir(parents=True, exist_ok=True)
+        self.file.source.hold(self.file.source.commit)
+        lock = FileLock(self.file.source.folder.parent / ".locks" / f"h3run-{self.blob.name}.lock")
+        while not lock.is_locked:
+            self.pause(0)
+            with suppress(Timeout):
+                lock.acquire(timeout=0.25)
+        try:
+            if not any(self._find_blob() or self._receive_blob() for _ in range(2)):
+                raise arrived_damaged(self.file)
+        finally:
+            lock.release()
+        if blob_of(self.file.path).name != self.blob.name and not self.file.is_downloaded():
+            self.file.path.unlink(missing_ok=True)  # a damaged copy, in a cache without links
+
+    def _find_blob(self) -> bool:
         """A student's repository repeats the base model's encoder and VAEs, and a blob is named by its content."""
+        if is_intact(self.blob, self.blob.name, self.size):
+            return True
         for twin in self.file.source.folder.parent.glob(f"models--*/blobs/{self.blob.name}"):
             with suppress(OSError):  # not every file system has hard links
-                self.blob.hardlink_to(twin.resolve())
-                return True
+                if twin != self.blob and is_intact(twin, self.blob.name, self.size):
+                    self.blob.unlink(missing_ok=True)
+                    self.blob.hardlink_to(twin.resolve())
+                    self.partial.unlink(missing_ok=True)
+                    return True
         return False
 
-    def _complete_blob(self) -> None:
+    def _receive_blob(self) -> bool:
+        with os.fdopen(os.open(self.partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as target:
+            self._fill(target)
+            os.fsync(target.fileno())
+            intact = _length(target) == self.size and has_content(target, self.blob.name)
+            with suppress(FileNotFoundError):  # another worker was quicker
+                if os.path.samestat(self.partial.stat(), os.fstat(target.fileno())):
+                    self.partial.replace(self.blob) if intact else self.partial.unlink()
+        return intact and self.blob.exists()
+
+    def _fill(self, target: BinaryIO) -> None:
         pauses = list(RETRY_PAUSES)
-        while (before := self.received()) < self.size and not self.cancelled.is_set():
-            failure = HubUnreachable(f"The hub sent only part of {self.file}. Run again, which resumes.")
+        while (before := _length(target)) < self.size:
+            failure = HubUnreachable(self.file, "it sent only part of the file")
             try:
-                self._receive(before)
+                ask_hub(self.file, lambda: self._receive(target), self.pause)
+            except HubBusy:
+                raise
             except HubUnreachable as error:
                 failure = error
-            if self.received() > before:
+            if _length(target) > before:
                 pauses = list(RETRY_PAUSES)
-            elif not pauses:
-                raise failure
+            elif pauses:
+                self.pause(pauses.pop(0))
             else:
-                self.cancelled.wait(pauses.pop(0))
-        if self.cancelled.is_set():
-            return
-        if re.fullmatch("[0-9a-f]{64}", self.blob.name) and sha256(self.partial) != self.blob.name:
-            self.partial.unlink()
-            raise ResourceError(f"{self.file} arrived damaged and was discarded. Run again to download it afresh.")
-        self.partial.replace(self.blob)
+                raise HubUnreachable(self.file, _CANNOT_RESUME) if self.restarts else failure
 
-    def _receive(self, offset: int) -> None:
-        headers = {**build_hf_headers(), "Range": f"bytes={offset}-"}
-        with (
-            hub_errors(str(self.file)),
-            hub.get_session().stream(
-                "GET", self.file.url, headers=headers, follow_redirects=True, timeout=30
-            ) as answer,
-        ):
+    def _receive(self, target: BinaryIO) -> None:
+        start = min(_length(target), self.size - 1)
+        headers = {**build_hf_headers(), "Range": f"bytes={start}-", "Accept-Encoding": "identity"}
+        session = hub.get_session()
+        with session.stream("GET", self.file.url, headers=headers, follow_redirects=True, timeout=30) as answer:
             hf_raise_for_status(answer)
-            with self.partial.open("ab" if answer.status_code == 206 else "wb", buffering=0) as target:
-                for chunk in answer.iter_bytes():
-                    _write(target, chunk)
-                    if self.cancelled.is_set():
-                        return
+            position = target.seek(start if answer.status_code == 206 else 0)
+            self.restarts += position < start
+            for chunk in answer.iter_bytes():
+                self.pause(0)
+                while chunk := chunk[: self.size - target.tell()]:
+                    chunk = chunk[target.write(chunk) :]
+                if target.tell() == self.size:
+                    return
 
 
-def _write(target: BinaryIO, chunk: bytes) -> None:
-    try:
-        while chunk:
-            chunk = chunk[target.write(chunk) :]
-    except OSError as error:
-        raise ResourceError(
-            f"Cannot write {target.name}: {error.strerror}. Free some space and run again, which resumes."
-        ) from error
+def _length(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size

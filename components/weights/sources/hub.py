@@ -1,70 +1,20 @@
 """Files on the Hugging Face hub, kept in the hub's own cache so that other tools share them."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
 
-from components.errors import H3Error, ResourceError
+from components.errors import ResourceError
 from components.files import write_text
 from components.weights.formats.header import Header, parse_header, read_header
-from components.weights.sources.location import Location
-
-
-class HubUnreachable(ResourceError):
-    pass
-
-
-@dataclass(frozen=True)
-class HubRepository:
-    id: str
-    revision: str
-    folder: Path
-    outages: list[HubUnreachable] = field(default_factory=list, compare=False)  # so that a job waits only once
-
-    @staticmethod
-    def named(repository: str, revision: str) -> "HubRepository":
-        return HubRepository(
-            repository, revision, Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
-        )
-
-    def known_commit(self) -> str | None:
-        """A branch stays at the commit that h3run first used, so a new upload never costs 140 GB unasked.
-
-        That takes a reference of our own, because any other tool's download moves the hub client's.
-        """
-        if re.fullmatch("[0-9a-f]{40}", self.revision):
-            return self.revision
-        references = (self._own_reference, self.folder / "refs" / self.revision)
-        return next((file.read_text().strip() for file in references if file.is_file()), None)
-
-    @cached_property
-    def commit(self) -> str:
-        commit = self.known_commit() or self._ask_for_commit()
-        if commit != self.revision and not self._own_reference.is_file():
-            with suppress(ResourceError):  # nothing can move a reference in a read-only cache
-                write_text(self._own_reference, commit)
-        return commit
-
-    @property
-    def _own_reference(self) -> Path:
-        return self.folder / "refs" / f"h3run-{self.revision}"
-
-    def _ask_for_commit(self) -> str:
-        with hub_errors(self.id):
-            try:
-                commit = hub.get_hf_file_metadata(
-                    hub.hf_hub_url(self.id, "README.md", revision=self.revision)
-                ).commit_hash
-            except errors.RemoteEntryNotFoundError as error:
-                commit = error.response.headers.get("X-Repo-Commit")
-            return commit or str(hub.model_info(self.id, revision=self.revision).sha)
+from components.weights.sources.blobs import blob_of, has_declared_size, is_intact
+from components.weights.sources.hub_repository import HubRepository
+from components.weights.sources.hub_requests import HubUnreachable, ask_hub
+from components.weights.sources.location import Location, take_for_absent
 
 
 @dataclass(frozen=True)
@@ -85,7 +35,7 @@ class HubPath:
 
     @property
     def path(self) -> Path:
-        return self.source.folder / "snapshots" / self.source.commit / self.inside
+        return self.source.snapshot / self.inside
 
     @property
     def repository(self) -> str:
@@ -106,59 +56,109 @@ class HubPath:
         return self.inside.suffix in (".safetensors", ".gguf", ".bin", ".pt", ".ckpt")
 
     def is_downloaded(self) -> bool:
-        return self.commit is not None and self.path.is_file()
+        if self.commit is None or not self.path.is_file():
+            return False
+        if self.inside.suffix == ".safetensors":
+            return has_declared_size(self.path)
+        return self.is_file() or is_intact(self.path, blob_of(self.path).name)
 
     def small_file(self) -> Path | None:
-        if self.path.is_file():
+        if self.source.commit and self.is_downloaded():
             return self.path
-        absence = self.source.folder / ".no_exist" / self.source.commit / self.inside  # the hub client's own mark
-        if absence.exists() or self.source.outages:
+        if not self.path.is_file() and self._is_absent():
             return None
         try:
-            with hub_errors(str(self)):
-                try:
-                    hub.get_hf_file_metadata(self.url)  # unlike a download, this does not retry for minutes
-                except errors.RemoteEntryNotFoundError:
-                    with suppress(ResourceError):
-                        write_text(absence, "")
-                    return None
-        except HubUnreachable as outage:
-            # Offline, a snapshot whose weights were downloaded by another tool is taken as it is, like any folder.
-            if not any((self.source.folder / "snapshots" / self.source.commit).rglob("*.safetensors")):
-                raise
-            self.source.outages.append(outage)
-            return None
-        with hub_errors(str(self)):
             return self.fetch()
+        except HubUnreachable as outage:
+            if self.path.is_file():
+                raise HubUnreachable(f"{self}, whose copy on this machine is damaged,", outage.reason) from outage
+            raise
 
-    def fetch(self) -> Path:
-        return Path(
-            hub.hf_hub_download(
-                self.source.id, str(self.inside), revision=self.source.commit, cache_dir=self.source.folder.parent
-            )
+    def metadata(self) -> hub.HfFileMetadata:
+        if (metadata := self._look_up()) is None:
+            raise ResourceError(f"The hub has no {self} at that revision. Check the path and the revision.")
+        return metadata
+
+    def fetch(self, progress: type[tqdm] | None = None) -> Path:
+        """Download with the hub's client, which checks only the size of what arrives, and nothing that it finds."""
+        metadata = self.metadata()
+        for again in (False, True):
+            self.link(progress, again)
+            if is_intact(self.path, metadata.etag or "", metadata.size):
+                return self.path
+            ask_hub(self, self._discard)
+        raise arrived_damaged(self)
+
+    def link(self, progress: type[tqdm] | None = None, again: bool = False) -> None:
+        """Have the client put the file's blob into the snapshot. It downloads a blob that it does not find."""
+        source = self.source
+        source.hold(source.commit)
+        ask_hub(
+            self,
+            lambda: hub.hf_hub_download(
+                source.id,
+                str(self.inside),
+                revision=source.commit,
+                cache_dir=source.folder.parent,
+                force_download=again,
+                tqdm_class=progress,
+            ),
         )
 
     def header(self) -> Header:
         if self.is_downloaded():
             return read_header(self.path)
-        return parse_header(str(self.path), self.size(), self._read_remote)
+        return parse_header(str(self.path), self.size(), lambda *span: ask_hub(self, lambda: self._read_remote(*span)))
 
     def size(self) -> int:
-        return self.path.stat().st_size if self.is_downloaded() else remote_metadata(self.url, str(self)).size or 0
+        return self.path.stat().st_size if self.is_downloaded() else self.metadata().size or 0
 
     def safetensors_files(self) -> list[Location]:
-        with hub_errors(str(self)):
-            names = hub.list_repo_files(self.source.id, revision=self.source.commit)
+        source = self.source
+        names = source.listing or ask_hub(self, lambda: hub.list_repo_files(source.id, revision=source.commit))
         paths = sorted(PurePosixPath(name) for name in names if name.endswith(".safetensors"))
-        return [HubPath(self.source, path) for path in paths if path.parent == self.inside]
+        return [HubPath(source, path) for path in paths if path.parent == self.inside]
+
+    def _look_up(self) -> hub.HfFileMetadata | None:
+        def request() -> hub.HfFileMetadata | None:
+            with suppress(errors.RemoteEntryNotFoundError):
+                return hub.get_hf_file_metadata(self.url)
+            return None
+
+        if self.url not in self.source.answers:
+            self.source.answers[self.url] = ask_hub(self, request)
+        return self.source.answers[self.url]
+
+    def _is_absent(self) -> bool:
+        source, listed = self.source, str(self.inside) in (self.source.listing or ())
+        mark = source.folder / ".no_exist" / source.commit / self.inside  # the hub client's own
+        if mark.is_file() or (source.listing and not listed):
+            return True
+        if not source.outages:
+            try:
+                if self._look_up():
+                    return False
+                with suppress(ResourceError):
+                    write_text(mark, "")
+                return True
+            except HubUnreachable as outage:
+                source.outages.append(outage)
+        # A snapshot whose weights were downloaded by another tool is taken as it is, like any folder, unless
+        # the file is known to be missing from a part of it that is there.
+        is_gap = (listed or self.path.is_symlink()) and any(file.is_file() for file in self.path.parent.glob("*"))
+        if is_gap or not any(source.snapshot.rglob("*.safetensors")):
+            raise HubUnreachable(self, source.outages[0].reason)
+        take_for_absent(self, source.outages[0].reason)
+        return True
+
+    def _discard(self) -> None:
+        (self.source.folder / "blobs" / blob_of(self.path).name).unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
 
     def _read_remote(self, offset: int, count: int) -> bytes:
         headers = {**build_hf_headers(), "Range": f"bytes=0-{offset + count - 1}"}
         received = bytearray()
-        with (
-            hub_errors(str(self)),
-            hub.get_session().stream("GET", self.url, headers=headers, follow_redirects=True, timeout=30) as response,
-        ):
+        with hub.get_session().stream("GET", self.url, headers=headers, follow_redirects=True, timeout=30) as response:
             hf_raise_for_status(response)
             for chunk in response.iter_bytes():
                 received += chunk
@@ -167,32 +167,7 @@ class HubPath:
         return bytes(received[offset : offset + count])
 
 
-@cache
-def remote_metadata(url: str, name: str) -> hub.HfFileMetadata:
-    with hub_errors(name):
-        return hub.get_hf_file_metadata(url)
-
-
-@contextmanager
-def hub_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except H3Error:
-        raise
-    except errors.GatedRepoError as error:
-        raise ResourceError(
-            f"{name} is gated. Accept its licence on its hub page, then run `hf auth login` or set HF_TOKEN."
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise ResourceError(
-            f"{name} is neither a path on this machine nor on the hub. Check the spelling; if it is private, "
-            "run `hf auth login` or set HF_TOKEN."
-        ) from error
-    except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError) as error:
-        raise ResourceError(f"The hub has no {name} at that revision. Check the path and the revision.") from error
-    except Exception as error:  # the client raises its HTTP library's exceptions as well as its own
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise HubUnreachable(
-            f"Cannot fetch {name} from the hub ({reason}). Check the connection and run again, which resumes, "
-            "or give the path of a copy on this machine."
-        ) from error
+def arrived_damaged(file: HubPath) -> ResourceError:
+    return ResourceError(
+        f"{file} arrived damaged and was discarded. Check any proxy or mirror (HF_ENDPOINT), and run again."
+    )

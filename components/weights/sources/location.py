@@ -1,11 +1,16 @@
 """Where a file or folder of weights is: on this machine, or on the Hugging Face hub."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from components.errors import ResourceError
+from components.errors import H3Error, ResourceError
 from components.weights.formats.header import Header, read_header
+
+_unconfirmed: ContextVar[dict[str, str]] = ContextVar("unconfirmed")
 
 
 class Location(Protocol):
@@ -32,7 +37,8 @@ class Location(Protocol):
     def is_file(self) -> bool:
         """As opposed to a folder."""
 
-    def is_downloaded(self) -> bool: ...
+    def is_downloaded(self) -> bool:
+        """On this machine. A download of the wrong size does not count."""
 
     def small_file(self) -> Path | None:
         """A config or the like, fetched at once. None if there is no such file."""
@@ -90,3 +96,32 @@ def required(file: Location) -> Path:
     if path is None:
         raise ResourceError(f"{file} is missing. The checkpoint must be complete, in the released diffusers layout.")
     return path
+
+
+def take_for_absent(file: Location, reason: str) -> None:
+    """Note that the hub could not be asked whether it has a file."""
+    _unconfirmed.get({})[str(file)] = reason
+
+
+@contextmanager
+def outages_noted(warn: Callable[[str], None]) -> Iterator[None]:
+    """If files were taken for absent inside the block, add that to its error, or else warn of it."""
+    files: dict[str, str] = {}
+    token = _unconfirmed.set(files)
+
+    def note() -> str:
+        return (
+            f"The hub could not be reached ({next(iter(files.values()))}), so what is not on this machine was taken "
+            f"to be absent: {', '.join(files)}. Run again once the hub answers, to be sure."
+        )
+
+    try:
+        yield
+    except H3Error as error:
+        if files and not any(reason in str(error) for reason in files.values()):
+            error.args = (f"{error} {note()}",)
+        raise
+    finally:
+        _unconfirmed.reset(token)
+    if files:
+        warn(note())

@@ -1,12 +1,12 @@
+import os
 import shutil
 
 import pytest
 from huggingface_hub import constants
 
-from components.weights.sources import download
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs
-from tests.support.hub import COMMIT, serve
+from tests.support.hub import COMMIT, point_client_at, serve
 from tests.support.runs import Runner, identical, latents_of, picture
 
 VISION_SHARD, UNUSED_SHARD = (f"text_encoder/model-0000{n}-of-00004.safetensors" for n in (4, 3))
@@ -15,14 +15,8 @@ VISION_SHARD, UNUSED_SHARD = (f"text_encoder/model-0000{n}-of-00004.safetensors"
 @pytest.fixture
 def hub(base_model, student_model, tmp_path, monkeypatch):
     (tmp_path / "loras").mkdir()
-    monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
     with serve({"acme/h3": base_model, "acme/student": student_model, "acme/loras": tmp_path / "loras"}) as server:
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        point_client_at(server, tmp_path / "hub", monkeypatch)
         yield server
 
 
@@ -58,6 +52,9 @@ def test_an_interrupted_download_continues_where_it_stopped(hub, from_hub, run, 
     hub.cut_off_at.clear()
     assert identical(from_hub.latents(), run.latents())
     assert hub.sent[name] == (base_model / name).stat().st_size
+
+    os.truncate(from_hub.folder / "hub/models--acme--h3/snapshots" / COMMIT / name, 200_000)
+    assert identical(from_hub.latents(), run.latents())
 
 
 def test_an_adapter_on_the_hub_is_checked_before_anything_large_is_fetched(hub, from_hub, run, base_model, tmp_path):
@@ -118,4 +115,4 @@ def test_another_tools_complete_download_needs_no_hub(hub, from_hub, run, base_m
     (tmp_path / "hub/models--acme--h3/refs/main").write_text(COMMIT)
     hub.unavailable = ".*"
     assert identical(from_hub.latents(), run.latents())
-    assert hub.refused == 1
+    assert hub.refused == 3  # one file's attempts
