@@ -69,7 +69,8 @@ def conclusion(comparison: Comparison) -> str:
     leads = _leads({member: member.by_request(SPEED) for member in cohort.members}, cohort.cases)
     unproven = next((lead for lead in leads if not _is_clearly_faster(lead, cohort.cases)), None)
     lead = unproven or leads[0]
-    margin = f"{lead.ratio:.2f} times as fast as {lead.second.label}"
+    rival = f"the next, {lead.second.label}" if len(leads) > 1 and lead is leads[0] else lead.second.label
+    margin = f"{lead.ratio:.2f} times as fast as {rival}"
     if bare := _without_encoding(lead, cohort.cases):
         margin += f" ({bare.ratio:.2f} times without prompt encoding)"
     if unproven:
@@ -79,8 +80,7 @@ def conclusion(comparison: Comparison) -> str:
             f"and is ahead on {lead.score}, which is too little to go by{hint}."
         )
     among = "" if len(cohort.members) == len(measured) else f" of the {len(cohort.members)} that can be compared"
-    runner_up = ", the next" if len(leads) > 1 else ""
-    return f"{lead.first.label} is the fastest{among}: {margin}{runner_up}, and ahead on {lead.score}."
+    return f"{lead.first.label} is the fastest{among}: {margin}, and ahead on {lead.score}."
 
 
 def further_findings(comparison: Comparison) -> list[str]:
@@ -114,8 +114,8 @@ def cautions(comparison: Comparison) -> Iterator[str]:
     if cold := [one for one, own in zip(cohort.members, jobs, strict=True) if 2 * sum(map(_is_cold, own)) >= len(own)]:
         whose = "every configuration" if len(cold) == len(jobs) else _named(cold)
         yield (
-            f"Half or more of the times of {whose} are of a first request after a load, which runs on cold caches. "
-            "repeats=3 times warm ones."
+            f"For {whose}, half or more of the times are of a first request after a load, which runs on cold caches. "
+            "With repeats=3, only warm requests are timed."
         )
     if len(devices := dict.fromkeys(job.text("device") for own in jobs for job in own if job.text("device"))) > 1:
         yield f"The jobs ran on different devices: {', '.join(devices)}."

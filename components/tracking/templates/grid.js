@@ -29,7 +29,9 @@ function rowsOf(wanted, across) {
   }
   return [...groups.values()].flatMap((group) => {
     const names = new Set(group.map((clip) => clip.name));
-    const labels = fixed.map((axis) => axes[axis].labels[group[0].at[axis]]);
+    // The prompt comes last, since it may be long.
+    const ordered = fixed.toSorted((a, b) => (axes[a].name === "prompt") - (axes[b].name === "prompt"));
+    const labels = ordered.map((axis) => axes[axis].labels[group[0].at[axis]]);
     const row = { name: names.size === 1 ? group[0].name : "", labels };
     // Gaps keep a few columns aligned. Many columns wrap instead, and run on over pages.
     const gaps = columns.length > MAX_COLUMNS ? [] : columns.filter((c) => !group.some((clip) => clip.at[across] === c));

@@ -31,7 +31,7 @@ function showSpeedUp(cell, ratio, wins, isBaseline) {
   const [figure, note] = cell.children;
   cell.dataset.value = ratio ? 1 / ratio : "";
   figure.textContent = ratio ? `${(1 / ratio).toFixed(2)}×` : "–";
-  const score = `faster on ${wins.filter(Boolean).length} of ${wins.length}`;
+  const score = wins.length > 1 ? `faster on ${wins.filter(Boolean).length} of ${wins.length}` : "on 1 request";
   note.textContent = isBaseline ? "baseline" : wins.length ? score : "no shared request";
 }
 

@@ -100,7 +100,7 @@ def test_a_configuration_that_has_hardly_begun_is_left_out_and_named() -> None:
 def test_cold_starts_and_other_devices_are_said() -> None:
     cold = job("a", 0, 1, weight_cache={"in_memory": False}, device="H100")
     first, second = cautions(compare(cold, job("b", 0, 1, weight_cache={"in_memory": True}, device="H200")))
-    assert "times of a are of a first request after a load" in first
+    assert first.startswith("For a, half or more of the times are of a first request after a load")
     assert "H100, H200" in second
 
 

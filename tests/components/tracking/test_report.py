@@ -187,7 +187,7 @@ def test_clips_lie_by_the_swept_axes_and_fit_a_phone(browser: Browser, tmp_path:
     browser.open_report(tmp_path, width=360)
     assert browser.run("document.documentElement.scrollWidth") <= 360
     assert shown() == [[first, first + 12, first + 24] for first in range(4)]
-    assert browser.run("text('#grid h3')[3]") == "scene 1 · seed=0"
+    assert browser.run("text('#grid h3')[3]") == "seed=0 · scene 1"
 
     browser.run("choose(all('#across')[0], 'seed'); choose(all('#axes select')[2], 'scene 3')")
     assert shown() == [[9, 10, 11], [21, 22, 23], [33, 34, 35]]
