@@ -16,6 +16,7 @@ class Dense:
 class _SparseExcept:
     dense_steps: int = 0
     dense_layers: tuple[int, ...] = ()
+    precision: Literal["auto", "fp8"] = "auto"  # of Q, K and V in the sparse calls; `auto` is the run's dtype
 
     def __post_init__(self) -> None:
         if min((self.dense_steps, *self.dense_layers)) < 0:

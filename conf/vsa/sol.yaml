@@ -5,3 +5,4 @@ variance: exact
 dense_prefix: true
 dense_steps: 1
 dense_layers: []
+precision: auto  # or fp8, for Q, K and V in the sparse calls

@@ -3,3 +3,4 @@ _target_: components.h3.attention.Trained
 sparsity: null
 dense_steps: 0
 dense_layers: []
+precision: auto  # or fp8, for Q, K and V in the sparse calls

@@ -102,6 +102,24 @@ def test_sparse_attention(device: torch.device, policy: AttentionPolicy, head_di
     assert "triton" in fused.name()
 
 
+@pytest.mark.parametrize(
+    ("policy", "head_dim"), [(Trained(sparsity=0.7, precision="fp8"), 128), (Sol(tau=0.5, precision="fp8"), 32)]
+)
+def test_fp8_attention_rounds_as_its_statement_does(device: torch.device, policy: Trained | Sol, head_dim: int) -> None:
+    layout = layout_of(224, 160)
+    sizes = torch.linspace(0.5, 2, layout.rows, device=device)[:, None, None, None]  # a scale of its own for each tile
+    q, k, v = (sizes * torch.randn(layout.rows, 3, 2, head_dim, device=device)).unbind(1)
+    v *= torch.logspace(-1, 1, head_dim, device=device)
+    gate = torch.randn_like(q) if isinstance(policy, Trained) else None
+    plain, fused = Operations(CONFIG, device, torch.float32, fast=False), with_triton(device).attention(policy, layout)
+    stated, unrounded = (
+        plain.attention(choice, layout)(q, k, v, gate, 0, 0) for choice in (policy, replace(policy, precision="auto"))
+    )
+    share = 0.02 if device.type == "cpu" else 0.3  # a GPU's FP8 products keep fewer bits, and some weights round anew
+    assert torch.dist(fused(q, k, v, gate, 0, 0), stated) < share * torch.dist(unrounded, stated)
+    assert fused.name().endswith("in fp8 by triton")
+
+
 def test_more_tiles_than_one_pass_of_the_list_or_of_the_pooled_keys(device: torch.device) -> None:
     tiles = Tiles(np.arange(270) % 3 + 1, prefix=0)
     q, k, v = torch.randn(tiles.sizes.sum(), 3, 1, 32, device=device).unbind(1)
@@ -112,9 +130,12 @@ def test_more_tiles_than_one_pass_of_the_list_or_of_the_pooled_keys(device: torc
     got = with_triton(device).reader(tiles, device).attend(q, k, v, route)
     torch.testing.assert_close(got[-6:], plain.attend(q, k, v, route)[-6:], atol=1e-4, rtol=0)
 
+    got = with_triton(device).reader(tiles, device).in_fp8(q, k, v).attend(route)
+    torch.testing.assert_close(got[-6:], plain.in_fp8(q, k, v).attend(route)[-6:], atol=2e-3, rtol=0)
+
 
 @pytest.mark.parametrize(
-    ("dtype", "policy"), [(torch.bfloat16, Trained(sparsity=0.5)), (torch.float32, Sol(dense_steps=1))]
+    ("dtype", "policy"), [(torch.bfloat16, Trained(sparsity=0.5)), (torch.float32, Sol(dense_steps=1, precision="fp8"))]
 )
 def test_the_check_passes_right_kernels_and_runs_once(
     device: torch.device, dtype: torch.dtype, policy: AttentionPolicy

@@ -1,6 +1,7 @@
 """Block-sparse attention in stock PyTorch: the rows that a few query tiles read are gathered, and no others."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from components.h3.tiles import TILE_ROWS, Tiles
+from components.torch_backend.attention import rounding
 from components.torch_backend.attention.gathered_rows import attend_fused, attend_in_pieces
-from components.torch_backend.attention.tiled import Route, add_gated_, tile_of_row
+from components.torch_backend.attention.tiled import Means, Operands, Route, add_gated_, tile_of_row
 
 CPU_TILES_A_THREAD = 3
 GPU_CHUNK_ELEMENTS = 2**27  # keys gathered at once
@@ -47,12 +49,27 @@ class GatheredReader:
         return means.transpose(0, 1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, route: Route) -> Tensor:
+        return self._attend(q, k, v, route, self.attend_rows)
+
+    def in_fp8(self, q: Tensor, k: Tensor, v: Tensor) -> Operands:
+        value_scales = rounding.channel_scales(v)
+        q, k = (rounding.round_by_tile(x, self.tile_of_row, len(self.sizes)) for x in (q, k))
+        v = rounding.rounded(v, value_scales)
+
+        def attend(route: Route) -> Tensor:
+            if route.pooled is not None:
+                route = replace(route, pooled=rounding.round_pooled(route.pooled, value_scales))
+            return self._attend(q, k, v, route, rounding.attend_with_rounded_weights)
+
+        return Operands(Means(*map(self.means, (q, k, v))), attend)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, route: Route, attend_rows: Callable[..., Tensor]) -> Tensor:
         out = q.new_empty(q.shape)
         for head in range(q.shape[1]):
             runs = self._runs(k[:, head], v[:, head], route, head)
             for tiles, size, width in self._chunks(runs, route):
                 rows = self._rows_of(tiles, size)
-                out[rows, head] = self.attend_rows(q[rows, head], runs.keys, runs.values, *_packed(runs, tiles, width))
+                out[rows, head] = attend_rows(q[rows, head], runs.keys, runs.values, *_packed(runs, tiles, width))
         if route.gated is not None:
             add_gated_(out, route.gated, self.tile_of_row)
         return out

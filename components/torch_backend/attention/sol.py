@@ -8,7 +8,7 @@ from torch import Tensor
 from components.h3.attention import Sol
 from components.h3.tiles import TILE_ROWS, Tiles
 from components.torch_backend.attention.dense import DenseAttention
-from components.torch_backend.attention.tiled import Pooled, Route, TileReader
+from components.torch_backend.attention.tiled import Means, Pooled, Route, TileReader, operands, sparse_name
 
 VARIANCE_FLOOR = 1e-6  # in squared base-2 logits, which is why the scores are in base 2
 
@@ -27,29 +27,29 @@ class SolAttention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, step: int, block: int) -> Tensor:
         if self.policy.is_dense(step, block):
             return self.dense.attend(q, k, v)
-        route = self.route(q, k, v, gate)
+        means, attend = operands(self.reader, q, k, v, self.policy.precision)
+        route = self.route(means, gate)
         routed = route.reads[:, route.first_tile :]
         self.blocks_read = self.blocks_read + routed.sum()
         self.blocks_routed += routed.numel()
-        out = self.reader.attend(q, k, v, route)
+        out = attend(route)
         if self.dense_rows:
             out[: self.dense_rows] = self.dense.attend(q[: self.dense_rows], k, v)
         return out
 
-    def route(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None) -> Route:
+    def route(self, means: Means, gate: Tensor | None) -> Route:
         assert gate is None, "planning refuses Sol on a model with gates"
-        queries = self.reader.means(q) * (q.shape[2] ** -0.5 * math.log2(math.e))
-        keys = self.reader.means(k)
+        queries, keys = means.q * (means.q.shape[2] ** -0.5 * math.log2(math.e)), means.k
         scores = queries @ keys.mT
         variance, mean = torch.var_mean(scores, dim=2, correction=0, keepdim=True)
         if self.policy.variance == "diag":
             variance = queries.square() @ keys.var(dim=1, correction=0)[..., None]
         reads = (scores > mean + self.policy.tau * (variance + VARIANCE_FLOOR).sqrt()) | self.always_read
-        pooled = Pooled(keys, self.reader.means(v))
+        pooled = Pooled(keys, means.v)
         return Route(reads, first_tile=self.dense_rows // TILE_ROWS, most_reads=reads.shape[2], pooled=pooled)
 
     def name(self) -> str:
-        return f"sol by {self.reader.name}" if self.blocks_routed else self.dense.name()
+        return sparse_name("sol", self.reader, self.policy.precision) if self.blocks_routed else self.dense.name()
 
     def exact_share(self) -> float | None:
         return int(self.blocks_read) / self.blocks_routed if self.blocks_routed else None

@@ -1,6 +1,8 @@
 """What trained VSA and Sol share: they decide which tiles to read, and a `TileReader` does the reading."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,6 +35,19 @@ class Route:
     gated: Gated | None = None
 
 
+class Means(NamedTuple):
+    q: Tensor  # [heads, tiles, head_dim], float32
+    k: Tensor
+    v: Tensor
+
+
+class Operands(NamedTuple):
+    """One call's queries, keys and values as they will be read: their tiles' means, and attention along a route."""
+
+    means: Means
+    attend: Callable[[Route], Tensor]
+
+
 class TileReader(Protocol):
     """Made for one request's tiles."""
 
@@ -44,6 +59,19 @@ class TileReader(Protocol):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, route: Route) -> Tensor:
         """One softmax over what the route names. Rows before its first tile are left unset."""
+
+    def in_fp8(self, q: Tensor, k: Tensor, v: Tensor) -> Operands:
+        """The same two, on inputs that are rounded as `rounding.py` states."""
+
+
+def operands(reader: TileReader, q: Tensor, k: Tensor, v: Tensor, precision: str = "auto") -> Operands:
+    if precision == "fp8":
+        return reader.in_fp8(q, k, v)
+    return Operands(Means(*map(reader.means, (q, k, v))), partial(reader.attend, q, k, v))
+
+
+def sparse_name(kind: str, reader: TileReader, precision: str) -> str:
+    return f"{kind} in fp8 by {reader.name}" if precision == "fp8" else f"{kind} by {reader.name}"
 
 
 def tile_of_row(tiles: Tiles, device: torch.device) -> Tensor:

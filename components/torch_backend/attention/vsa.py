@@ -6,7 +6,7 @@ from torch import Tensor
 from components.h3.attention import Trained
 from components.h3.tiles import Tiles
 from components.torch_backend.attention.dense import DenseAttention
-from components.torch_backend.attention.tiled import Gated, Route, TileReader, add_gated_
+from components.torch_backend.attention.tiled import Gated, Means, Route, TileReader, add_gated_, operands, sparse_name
 
 
 class TrainedAttention:
@@ -18,25 +18,27 @@ class TrainedAttention:
         self.ran_sparse = False
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, step: int, block: int) -> Tensor:
-        route = self.route(q, k, v, gate)
-        if self.policy.is_dense(step, block) or self.kept == self.tiles.video:
+        is_dense = self.policy.is_dense(step, block) or self.kept == self.tiles.video
+        means, attend = operands(self.reader, q, k, v, "auto" if is_dense else self.policy.precision)
+        route = self.route(means, gate)
+        if is_dense:
             return self._attend_densely(q, k, v, route.gated)
         self.ran_sparse = True
-        out = self.reader.attend(q, k, v, route)
+        out = attend(route)
         out[: self.dense_rows] = self._attend_densely(q[: self.dense_rows], k, v, route.gated)
         return out
 
-    def route(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None) -> Route:
-        prefix, means = self.tiles.prefix, self.reader.means
-        scores = (means(q) * q.shape[2] ** -0.5) @ means(k).mT
+    def route(self, means: Means, gate: Tensor | None) -> Route:
+        prefix = self.tiles.prefix
+        scores = (means.q * means.q.shape[2] ** -0.5) @ means.k.mT
         reads = torch.zeros_like(scores, dtype=torch.bool)
         reads[..., :prefix] = True
         reads[..., prefix:].scatter_(2, scores[..., prefix:].topk(self.kept, sorted=False).indices, True)
-        gated = None if gate is None else Gated(gate, scores.softmax(2) @ means(v))
+        gated = None if gate is None else Gated(gate, scores.softmax(2) @ means.v)
         return Route(reads, first_tile=prefix, most_reads=prefix + self.kept, gated=gated)
 
     def name(self) -> str:
-        return f"trained vsa by {self.reader.name}" if self.ran_sparse else self.dense.name()
+        return sparse_name("trained vsa", self.reader, self.policy.precision) if self.ran_sparse else self.dense.name()
 
     def exact_share(self) -> float | None:
         return None

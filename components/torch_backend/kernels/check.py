@@ -15,8 +15,9 @@ from components.errors import ResourceError
 from components.h3.config import TransformerConfig
 from components.h3.layout import Layout, Run, Slot
 from components.torch_backend.attention.dense import DenseAttention
+from components.torch_backend.attention.rounding import channel_scales, round_by_tile, rounded
 from components.torch_backend.attention.sol import SolAttention
-from components.torch_backend.attention.tiled import Route
+from components.torch_backend.attention.tiled import Route, operands
 from components.torch_backend.attention.vsa import TrainedAttention
 from components.torch_backend.passes import FP8_MAX, Fp8Rows, Passes, Rows, RowSlots
 
@@ -24,6 +25,7 @@ SAMPLE_ROWS = 48
 LARGEST_ACTIVATION = 4e5
 TOLERANCE = {torch.float32: 2**-10, torch.bfloat16: 2**-5}
 FP8_ROUNDING = 2**-4
+FP8_WEIGHTS_TOLERANCE = 0.08  # of a sum's spread; rounding each of its terms moves it by about 0.027
 FP8_UNDERFLOW = 2**-9 / FP8_MAX  # as a share of the row's largest value
 
 
@@ -47,20 +49,30 @@ class KernelCheck:
         q, k, v = self._qkv()
         rows, heads = self._sample(0, query_rows), self._heads
         got = dense.attend(q[:query_rows], k, v)[rows][:, heads]
-        self._compare(dense.name(), got, _softmax_attention(q[rows][:, heads], k[:, heads], v[:, heads], 0))
+        self._compare(dense.name(), got, _softmax_attention(q[rows][:, heads], k[:, heads], v[:, heads], 0)[0])
 
     def sparse(self, attention: TrainedAttention | SolAttention) -> None:
         q, k, v = self._qkv()
-        reader, heads = attention.reader, self._heads
+        reader, heads, precision = attention.reader, self._heads, attention.policy.precision
+        if precision == "fp8":  # the sampled heads go in rounded already, so that only the weights' rounding is left
+            v[:, heads] = rounded(v[:, heads], channel_scales(v[:, heads]))
+            for x in (q, k):
+                x[:, heads] = round_by_tile(x[:, heads], reader.tile_of_row, len(x))
+        means, attend = operands(reader, q, k, v, precision)
         members = reader.tile_of_row[self._rows, None] == reader.tile_of_row
         expected = torch.einsum("sr,rhd->shd", members.double(), v[:, heads].double()) / members.sum(1)[:, None, None]
-        self._compare("tile means", reader.means(v)[heads][:, reader.tile_of_row[self._rows]].transpose(0, 1), expected)
+        self._compare("tile means", means.v[heads][:, reader.tile_of_row[self._rows]].transpose(0, 1), expected)
 
         # Positive like the values' peaks, so that the two large terms never cancel.
         gate = self._noise(*q.shape).abs_() if self.config.gated and isinstance(attention, TrainedAttention) else None
-        route, rows = attention.route(q, k, v, gate), self._sample(attention.dense_rows, len(q))
-        got = reader.attend(q, k, v, route)[rows][:, heads]
-        self._compare("sparse attention", got, _masked_attention(q, k, v, route, reader.tile_of_row, rows, heads))
+        route, rows = attention.route(means, gate), self._sample(attention.dense_rows, len(q))
+        got = attend(route)[rows][:, heads]
+        expected, spread = _masked_attention(q, k, v, route, reader.tile_of_row, rows, heads)
+        if precision == "fp8":
+            errors = (got - expected) / (spread + expected.abs() / 4 + 1e-9)
+            self._require("FP8 sparse attention", errors.square().mean(2).sqrt() <= FP8_WEIGHTS_TOLERANCE)
+        else:
+            self._compare("sparse attention", got, expected)
 
     def _quantize(self, fused: Passes) -> None:
         x = self._activations(self.config.inner)
@@ -102,7 +114,10 @@ class KernelCheck:
         if isinstance(got, Fp8Rows):
             allowed = FP8_ROUNDING * size + FP8_UNDERFLOW * size.amax(-1, keepdim=True) + allowed / 8
             got = got.codes.float() * got.scales
-        if not ((got - expected).abs() <= allowed).all():  # written so that a NaN fails
+        self._require(kernel, (got - expected).abs() <= allowed)
+
+    def _require(self, kernel: str, agrees: Tensor) -> None:
+        if not agrees.all():  # a NaN agrees with nothing
             raise ResourceError(
                 f"The fast {kernel} kernel disagrees with PyTorch on {self.device} at {self.layout.rows} rows. "
                 "Set hardware.kernels=plain."
@@ -157,21 +172,23 @@ class KernelCheck:
         return RowSlots.of(tuple(Run(row, row + 1, slot) for row, slot in enumerate(slots)), self.device)
 
 
-def _softmax_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | float) -> Tensor:
+def _softmax_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The weighted sum, and its spread: the root of the sum of its squared terms."""
     logits = torch.einsum("qhd,khd->hqk", q.double(), k.double()) / math.sqrt(q.shape[2]) + bias
-    return torch.einsum("hqk,khd->qhd", logits.softmax(2), v.double())
+    out, squares = (torch.einsum("hqk,khd->qhd", logits.softmax(2) ** n, v.double() ** n) for n in (1, 2))
+    return out, squares.sqrt()
 
 
 def _masked_attention(
     q: Tensor, k: Tensor, v: Tensor, route: Route, tile_of_row: Tensor, rows: Tensor, heads: list[int]
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     reads = route.reads[heads][:, tile_of_row[rows]]
     k, v, counts = k[:, heads].float(), v[:, heads].float(), reads[..., tile_of_row].double()
     if route.pooled is not None:
         k = torch.cat([k, route.pooled.keys[heads].transpose(0, 1)])
         v = torch.cat([v, route.pooled.values[heads].transpose(0, 1)])
         counts = torch.cat([counts, ~reads * tile_of_row.bincount()], dim=2)
-    out = _softmax_attention(q[rows][:, heads], k, v, counts.log())
+    out, spread = _softmax_attention(q[rows][:, heads], k, v, counts.log())
     if route.gated is not None:
         out += route.gated.gate[rows][:, heads] * route.gated.summaries[heads][:, tile_of_row[rows]].transpose(0, 1)
-    return out
+    return out, spread

@@ -16,22 +16,22 @@ SPAN_BASE = tl.constexpr(2 * TILE_ROWS)
 
 
 @triton.jit
-def _load_tile(x, start, size, ROW_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr):
+def load_tile(x, start, size, ROW_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr):
     rows = tl.arange(0, TILE)[:, None]
     within = rows * ROW_STRIDE + tl.arange(0, HEAD_DIM)[None, :]
     return tl.load(x + start.to(tl.int64) * ROW_STRIDE + within, rows < size, other=0.0)
 
 
 @triton.jit
-def _unpack(span):
+def unpack(span):
     return span // SPAN_BASE, span % SPAN_BASE
 
 
 @triton.jit
 def tile_means(x, spans, means, ROW_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr):
     head, tile = tl.program_id(0), tl.program_id(1)
-    start, size = _unpack(tl.load(spans + tile))
-    total = tl.sum(_load_tile(x + head * HEAD_DIM, start, size, ROW_STRIDE, HEAD_DIM).to(tl.float32), 0)
+    start, size = unpack(tl.load(spans + tile))
+    total = tl.sum(load_tile(x + head * HEAD_DIM, start, size, ROW_STRIDE, HEAD_DIM).to(tl.float32), 0)
     tl.store(means + (head * tl.num_programs(1) + tile) * HEAD_DIM + tl.arange(0, HEAD_DIM), total / size)
 
 
@@ -59,6 +59,25 @@ def _softmax_step(queries, keys, values, bias, peak, total, weighted, SCALE: tl.
     return new_peak, total * decay + tl.sum(weights, 1), weighted
 
 
+@triton.jit
+def pooled_bias(reads, spans, first, tiles):
+    """A pooled key counts once for each row of its tile, and not at all if the tile itself is read."""
+    keys = first + tl.arange(0, TILE)
+    _, sizes = unpack(tl.load(spans + keys, keys < tiles, other=1))
+    return tl.where(tl.load(reads + keys, keys < tiles, other=1) == 0, tl.log2(sizes.to(tl.float32)), -float("inf"))
+
+
+@triton.jit
+def store_result(out, result, gate, summaries, span, head, query, OUT_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr):
+    start, size = unpack(span)
+    rows, channels = tl.arange(0, TILE)[:, None], tl.arange(0, HEAD_DIM)
+    if gate is not None:
+        summary = tl.load(summaries + query * HEAD_DIM + channels)
+        result += load_tile(gate + head * HEAD_DIM, start, size, OUT_STRIDE, HEAD_DIM) * summary[None, :]
+    out += start.to(tl.int64) * OUT_STRIDE + head * HEAD_DIM
+    tl.store(out + rows * OUT_STRIDE + channels[None, :], result.to(out.dtype.element_ty), rows < size)
+
+
 @triton.jit(do_not_specialize=["first_tile", "tiles", "list_stride"])
 def attend(
     q,
@@ -84,9 +103,8 @@ def attend(
     """One query tile of one head. Tiles vary fastest over the grid, so one head's keys and values stay in L2."""
     head, tile = tl.program_id(1), first_tile + tl.program_id(0)
     query = (head * tiles + tile).to(tl.int64)
-    start, size = _unpack(tl.load(spans + tile))
-    rows, channels = tl.arange(0, TILE), tl.arange(0, HEAD_DIM)
-    queries = _load_tile(q + head * HEAD_DIM, start, size, QKV_STRIDE, HEAD_DIM)
+    start, size = unpack(tl.load(spans + tile))
+    queries = load_tile(q + head * HEAD_DIM, start, size, QKV_STRIDE, HEAD_DIM)
 
     peak = tl.full([TILE], -float("inf"), tl.float32)
     total = tl.zeros([TILE], tl.float32)
@@ -96,27 +114,20 @@ def attend(
     lists += query * list_stride
     count, span = tl.load(counts + query), tl.load(lists)
     for following in range(1, count + 1):
-        key_start, key_size = _unpack(span)
+        key_start, key_size = unpack(span)
         span = tl.load(lists + following, following < count)
-        keys = _load_tile(k + head * HEAD_DIM, key_start, key_size, QKV_STRIDE, HEAD_DIM)
-        values = _load_tile(v + head * HEAD_DIM, key_start, key_size, QKV_STRIDE, HEAD_DIM)
-        bias = tl.where(rows < key_size, 0.0, -float("inf"))
+        keys = load_tile(k + head * HEAD_DIM, key_start, key_size, QKV_STRIDE, HEAD_DIM)
+        values = load_tile(v + head * HEAD_DIM, key_start, key_size, QKV_STRIDE, HEAD_DIM)
+        bias = tl.where(tl.arange(0, TILE) < key_size, 0.0, -float("inf"))
         peak, total, weighted = _softmax_step(queries, keys, values, bias, peak, total, weighted, SCALE)
 
     if pooled_keys is not None:
         for first in range(0, tiles, TILE):
-            keys = _load_tile(pooled_keys, head * tiles + first, tiles - first, HEAD_DIM, HEAD_DIM)
-            values = _load_tile(pooled_values, head * tiles + first, tiles - first, HEAD_DIM, HEAD_DIM)
-            is_pooled = tl.load(reads + query * tiles + first + rows, rows < tiles - first, other=1) == 0
-            _, sizes = _unpack(tl.load(spans + first + rows, rows < tiles - first, other=1))
-            bias = tl.where(is_pooled, tl.log2(sizes.to(tl.float32)), -float("inf"))
+            keys = load_tile(pooled_keys, head * tiles + first, tiles - first, HEAD_DIM, HEAD_DIM)
+            values = load_tile(pooled_values, head * tiles + first, tiles - first, HEAD_DIM, HEAD_DIM)
+            bias = pooled_bias(reads + query * tiles, spans, first, tiles)
             peak, total, weighted = _softmax_step(queries, keys, values, bias, peak, total, weighted, SCALE)
 
-    result = weighted / total[:, None]
-    if gate is not None:
-        summary = tl.load(summaries + query * HEAD_DIM + channels)
-        result += _load_tile(gate + head * HEAD_DIM, start, size, OUT_STRIDE, HEAD_DIM) * summary[None, :]
-    out += start.to(tl.int64) * OUT_STRIDE + head * HEAD_DIM
-    tl.store(
-        out + rows[:, None] * OUT_STRIDE + channels[None, :], result.to(out.dtype.element_ty), rows[:, None] < size
+    store_result(
+        out, weighted / total[:, None], gate, summaries, tl.load(spans + tile), head, query, OUT_STRIDE, HEAD_DIM
     )

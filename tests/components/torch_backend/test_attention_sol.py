@@ -16,6 +16,7 @@ from components.h3.tiles import sequential_tiles
 from components.torch_backend.attention.dense import Attention, DenseAttention, sdpa
 from components.torch_backend.attention.gathered import GatheredReader
 from components.torch_backend.attention.sol import SolAttention
+from components.torch_backend.attention.tiled import operands
 from components.torch_backend.operations import Operations
 
 CPU = torch.device("cpu")
@@ -83,10 +84,38 @@ def test_fixed_vector(variance: Literal["exact", "diag"], exact_blocks: str, out
     tiles = sequential_tiles(300, 0)
     sol = SolAttention(Sol(variance=variance), tiles, 0, GatheredReader(tiles, CPU), DenseAttention())
 
-    reads, out = sol.route(q, k, v, None).reads[0], sol(q, k, v, None, 0, 0)[:, 0]
+    reads, out = sol.route(operands(sol.reader, q, k, v).means, None).reads[0], sol(q, k, v, None, 0, 0)[:, 0]
 
     assert " ".join("".join(map(str, row)) for row in reads.int().tolist()) == exact_blocks
     assert out[[0, 150, 299], [0, 5, 127]].tolist() == pytest.approx(outputs, abs=2e-6)
+
+
+def to_e4m3(x: Tensor, largest: Tensor) -> Tensor:
+    """By arithmetic: three bits after the leading one, and none below 2**-9."""
+    scaled = x.double() * 448 / largest
+    step = torch.exp2(scaled.abs().log2().floor().clamp_min(-6) - 3)
+    return ((scaled / step).round() * step * largest / 448).float()
+
+
+def test_fp8_reads_rounded_inputs_in_its_sparse_rows_only() -> None:
+    q, k, v = (x * torch.linspace(0.3, 1, LAYOUT.rows)[:, None, None] for x in noise())
+    policy, prefix = Sol(dense_steps=1, precision="fp8"), LAYOUT.video_start
+    by_block = (torch.cat([to_e4m3(b, b.abs().amax((0, 2), keepdim=True)) for b in x.split(64)]) for x in (q, k))
+    on_rounded, exact = masked_sol(*by_block, to_e4m3(v, v.abs().amax(0)), policy, prefix)
+    attention, dense = attention_for(policy), sdpa(q, k, v)
+
+    assert torch.equal(attention(q, k, v, None, 0, 0), dense)
+    out = attention(q, k, v, None, 1, 0)
+
+    def distance(expected: Tensor) -> float:
+        """Of the median row, since rounding moves a block across the threshold."""
+        return float(((out - expected).norm(dim=2) / expected.norm(dim=2))[prefix:].median())
+
+    torch.testing.assert_close(out[:prefix], dense[:prefix])
+    assert 0.01 < distance(on_rounded) < 0.03  # the softmax weights' own rounding
+    assert 0.05 < distance(masked_sol(q, k, v, policy, prefix)[0]) < 0.2
+    assert attention.exact_share() == pytest.approx(exact[:, prefix // 64 :].double().mean().item())
+    assert attention.name() == "sol in fp8 by gathered products"
 
 
 def test_is_dense_when_every_block_is_exact() -> None:

@@ -79,6 +79,17 @@ def test_a_missing_gate_is_a_zero_gate() -> None:
     assert torch.equal(attention(q, k, v, None, 0, 0), attention(q, k, v, torch.zeros_like(q), 0, 0))
 
 
+def test_fp8_leaves_dense_calls_as_they_are() -> None:
+    layout = layout_of(GEOMETRY)
+    inputs = torch.randn(4, layout.rows, 2, 32, generator=torch.Generator().manual_seed(0))
+    auto, fp8 = (attention_for(Trained(sparsity=0.5, dense_steps=1, precision=p), layout) for p in ("auto", "fp8"))
+    assert torch.equal(fp8(*inputs, 0, 0), auto(*inputs, 0, 0))
+    assert "fp8" not in fp8.name()
+    by_row = (fp8(*inputs, 1, 0) - auto(*inputs, 1, 0)).norm(dim=2) / auto(*inputs, 1, 0).norm(dim=2)
+    assert 0.03 < by_row[layout.video_start :].median() < 0.08
+    assert "trained vsa in fp8" in fp8.name()
+
+
 def test_skips_the_work_at_full_size_on_meta_tensors() -> None:
     layout = layout_of(Geometry(1344, 768, 124), given=())
     q, k, v, gate = torch.empty(4, layout.rows, 1, 128, device="meta")

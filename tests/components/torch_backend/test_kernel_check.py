@@ -20,7 +20,7 @@ from components.h3.tiles import box_order
 from components.torch_backend import operations as operations_module
 from components.torch_backend.attention.dense import DenseAttention, sdpa
 from components.torch_backend.attention.gathered import GatheredReader
-from components.torch_backend.attention.tiled import Route
+from components.torch_backend.attention.tiled import Operands, Route
 from components.torch_backend.operations import Operations
 from components.torch_backend.passes import Fp8Rows, Passes, Rows, RowSlots
 
@@ -94,6 +94,13 @@ class CountsPadding(Float32Reader):
         return super().means(x) * self.sizes[:, None] / 64
 
 
+class SwapsTwoValueRows(GatheredReader):
+    def in_fp8(self, q: Tensor, k: Tensor, v: Tensor) -> Operands:
+        swapped = torch.cat([v[:2].flip(0), v[2:]])
+        return super().in_fp8(q, k, swapped)
+
+
+IN_FP8 = [Trained(sparsity=0.8, precision="fp8"), Sol(precision="fp8")]
 DROPS_A_KEY = DenseAttention("wrong", lambda q, k, v: sdpa(q, k[:-1], v[:-1]))
 
 
@@ -109,7 +116,9 @@ def check(policy: AttentionPolicy, dtype: torch.dtype = torch.bfloat16, **kernel
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("policy", [Dense(), Trained(sparsity=0.8), Sol(dense_steps=1), Sol(dense_prefix=False)])
+@pytest.mark.parametrize(
+    "policy", [Dense(), Trained(sparsity=0.8), Sol(dense_steps=1), Sol(dense_prefix=False), *IN_FP8]
+)
 def test_rounding_is_no_mismatch(policy: AttentionPolicy, dtype: torch.dtype) -> None:
     check(policy, dtype)
 
@@ -128,6 +137,7 @@ def test_rounding_is_no_mismatch(policy: AttentionPolicy, dtype: torch.dtype) ->
         (Sol(), {"reader": DropsThePooledTerm}, "sparse attention"),
         (Trained(sparsity=0.8), {"reader": DropsATile}, "sparse attention"),
         (Trained(sparsity=0.8), {"reader": CountsPadding}, "tile means"),
+        *((policy, {"reader": SwapsTwoValueRows}, "FP8 sparse attention") for policy in IN_FP8),
     ],
 )
 def test_a_wrong_kernel_stops_every_run(policy: AttentionPolicy, kernels: dict[str, Any], named: str) -> None:

@@ -74,8 +74,9 @@ def launch_everything(config: TransformerConfig, dtype: torch.dtype, geometry: G
     passes.gated_add_(x, x, table, slots)
     passes.norm_rotate_(k, torch.empty(config.head_dim, device=META), turns, turns, config.qk_norm_eps)
     # Meta tensors have no values, so this also shows that routing never waits for one.
-    operations.attention(Trained(sparsity=0.9), layout)(q, k, v, gate.view(q.shape), 0, 0)
-    operations.attention(Sol(), layout)(q, k, v, None, 0, 0)
+    for precision in ("auto", "fp8"):
+        operations.attention(Trained(sparsity=0.9, precision=precision), layout)(q, k, v, gate.view(q.shape), 0, 0)
+        operations.attention(Sol(precision=precision), layout)(q, k, v, None, 0, 0)
 
 
 def stack_bytes(kernel: Any, folder: Path) -> int:
@@ -88,12 +89,15 @@ def test_released_sizes_compile_well_for_hopper(monkeypatch: pytest.MonkeyPatch,
     launches = Launches(monkeypatch, 90)
     launch_everything(RELEASED, torch.bfloat16, CLIP, 40)
 
-    assert [stack_bytes(kernel, tmp_path) for kernel in launches.compiled()] == [0] * 11
-    vsa, sol = launches.compiled("attend")
+    assert [stack_bytes(kernel, tmp_path) for kernel in launches.compiled()] == [0] * 17
+    vsa, sol = launches.compiled("attend ")
     for kernel in (vsa, sol):
         assert "wgmma.mma_async" in kernel.asm["ptx"]
         assert "memdesc<3x64x128xbf16" in kernel.asm["ttgir"], "keys and values are no longer fetched ahead"
         assert 2 * (kernel.metadata.shared + RESERVED_BYTES) <= HOPPER_SHARED_BYTES
+    for kernel in launches.compiled("attend_fp8"):
+        assert set(re.findall(r"wgmma\.mma_async\S*k\d+\.(\S+)", kernel.asm["ptx"])) == {"f32.e4m3.e4m3"}
+        assert "memdesc<3x128x64xf8E4M3FN" in kernel.asm["ttgir"], "values are no longer fetched ahead"
 
 
 @pytest.mark.parametrize(("config", "dtype"), [(RELEASED, torch.bfloat16), (SMALL, torch.float32)])
@@ -108,7 +112,7 @@ def test_attention_fits_the_shared_memory_of_a_24_gb_card(
 def test_a_small_model_compiles_for_hopper(monkeypatch: pytest.MonkeyPatch) -> None:
     launches = Launches(monkeypatch, 90)
     launch_everything(SMALL, torch.bfloat16, Geometry(96, 64, 22), 5)
-    assert len(launches.compiled()) == 11
+    assert len(launches.compiled()) == 17
 
 
 def test_no_prompt_length_or_canvas_compiles_anything_new(monkeypatch: pytest.MonkeyPatch) -> None:
