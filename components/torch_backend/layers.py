@@ -2,18 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import chain
 from typing import Generic, TypeVar
 
 import torch
 
 from components.backend import Tick, Weights
 from components.hardware import Holding
+from components.torch_backend.pinning import pin
 
 Layer = TypeVar("Layer")
 
 
 def to_device(weights: Weights, device: torch.device) -> Weights:
     return {name: tensor.to(device, non_blocking=True) for name, tensor in weights.items()}
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all stacks, because the allocator reuses a freed block only on the stream that first asked for it."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 class Layers(Generic[Layer]):
@@ -30,45 +39,58 @@ class Layers(Generic[Layer]):
         self.names, self.read, self.build, self.device, self.holding = names, read, build, device, holding
         self.on_host: dict[str, Weights] = {}
         self.on_device: list[Layer] = []
-        self.copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self.kept = holding.kept_layers(len(names))  # the first layers, which never leave the device
+        self.held = self.kept if holding.placement == "streamed" else len(names)  # those on it all through a stage
 
     def __iter__(self) -> Iterator[Layer]:
-        if self.holding.placement == "streamed":
-            return map(self.build, self._stream(self.names))
-        self.occupy()
-        return iter(self.on_device)
+        self._bring(self.held)
+        layers = chain(self.on_device, map(self.build, self._stream(self.names[self.held :])))
+        return self._paced(layers) if self.device.type == "cuda" else layers
 
     def occupy(self, tick: Tick = lambda done, total: None) -> None:
-        if self.holding.placement != "streamed":
-            for weights in self._stream(self.names[len(self.on_device) :]):
-                self.on_device.append(self.build(weights))
-                tick(len(self.on_device), len(self.names))
-        else:
-            self.preload(tick)
+        self._load(self.held, tick)
 
     def preload(self, tick: Tick = lambda done, total: None) -> None:
-        if self.holding.placement == "resident":
-            self.occupy(tick)
-        for done, name in enumerate(self.names if self.holding.on_host else (), 1):
-            self._from_host(name)
-            tick(done, len(self.names))
+        self._load(self.kept, tick)
 
     def release(self) -> None:
-        if self.holding.placement != "resident":
-            self.on_device = []
+        self.on_device = self.on_device[: self.kept]
+
+    def _load(self, on_device: int, tick: Tick) -> None:
+        total = len(self.names) if self.holding.on_host else on_device
+        self._bring(on_device, lambda done: tick(done, total))
+        for index in range(on_device, total):
+            self._from_host(self.names[index])
+            tick(index + 1, total)
+
+    def _bring(self, count: int, arrived: Callable[[int], None] = lambda done: None) -> None:
+        for weights in self._stream(self.names[len(self.on_device) : count]):
+            self.on_device.append(self.build(weights))
+            arrived(len(self.on_device))
 
     def _from_host(self, name: str) -> Weights:
-        weights = self.on_host.get(name) or self.read(name)
-        if self.copy_stream is not None:
-            weights = {key: tensor.pin_memory() for key, tensor in weights.items()}  # free if already pinned
-        if self.holding.on_host:
-            self.on_host[name] = weights
-        return weights
+        if name in self.on_host:
+            return self.on_host[name]
+        weights, on_cuda = self.read(name), self.device.type == "cuda"
+        if self.holding.on_host and name not in self.names[: self.kept]:
+            self.on_host[name] = pin(weights, self.device) if on_cuda else weights
+            return self.on_host[name]
+        return {key: tensor.pin_memory() for key, tensor in weights.items()} if on_cuda else weights  # free if pinned
+
+    def _paced(self, layers: Iterator[Layer]) -> Iterator[Layer]:
+        """Waits for each layer once the next is queued: the device never idles, and a cancel finds little queued."""
+        stream = torch.cuda.current_stream(self.device)
+        before = stream.record_event()
+        for layer in layers:
+            yield layer
+            queued = stream.record_event()
+            before.synchronize()
+            before = queued
 
     def _stream(self, names: Sequence[str]) -> Iterator[Weights]:
-        if self.copy_stream is None:
+        if self.device.type != "cuda":
             return (to_device(self._from_host(name), self.device) for name in names)
-        return self._prefetch(names, self.copy_stream)
+        return self._prefetch(names, _copy_stream(self.device))
 
     def _prefetch(self, names: Sequence[str], copy_stream: torch.cuda.Stream) -> Iterator[Weights]:
         """Read and copy each layer on another thread and stream while the one before it computes.
