@@ -18,8 +18,8 @@ from benchmarks.speed.checkpoint import write_video_vae
 from benchmarks.speed.workload import GPU_CLIP
 from components.h3.decoding import PIXEL_MEAN, PIXEL_STD, TILE_LATENTS, WINDOW_LATENTS, chunk_windows, tile_spans
 from components.h3.geometry import Geometry
-from components.hardware import Holding
-from components.torch_backend.decoders import VideoDecoder
+from components.hardware import Hardware, Holding
+from components.torch_backend.backend import TorchBackend
 from components.weights.formats.header import Part, read_header
 from components.weights.formats.reader import read_tensors
 
@@ -35,7 +35,8 @@ def run(bench: Bench) -> None:
         folder = Path(name) / "vae"
         config = json.loads((folder / "config.json").read_text())
         part = Part(config, read_header(folder / "diffusion_pytorch_model.safetensors").tensors)
-        ours = VideoDecoder(part, bench.device, bench.on_gpu, Holding("resident"))
+        hardware = Hardware("torch", "cuda", "bfloat16") if bench.on_gpu else Hardware("torch", "cpu", "float32")
+        ours = TorchBackend(hardware).video_decoder(part, Holding("resident"))
         theirs = _diffusers_decoder(part, bench)
         frames: dict[str, Any] = {}
         seconds = bench.race(

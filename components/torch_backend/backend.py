@@ -1,20 +1,23 @@
 """The PyTorch back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from components import backend
 from components.backend import Weights
-from components.errors import ResourceError
+from components.h3.attention import AttentionPolicy
 from components.h3.config import TransformerConfig
 from components.h3.layout import Floats
 from components.h3.prompt import PromptTokens
 from components.hardware import Device, Hardware, Holding
+from components.torch_backend.driver import find_gpu
 from components.torch_backend.linear import TorchFormat, Unquantized
-from components.torch_backend.operations import Operations
+from components.torch_backend.operations import Findings, Operations
 from components.torch_backend.transformer import Transformer
+from components.torch_backend.trials import Trial, Trials
 from components.tracking.memory import host_memory_limit
 from components.weights.formats.header import Part
 
@@ -22,13 +25,25 @@ from components.weights.formats.header import Part
 class TorchBackend:
     """The encoder's and decoders' libraries take seconds to import, and converting weights needs neither."""
 
-    def __init__(self, hardware: Hardware) -> None:
+    def __init__(self, hardware: Hardware, cache_folder: Path | None = None) -> None:
         self.hardware = hardware
+        self.findings = Findings(cache_folder and cache_folder / "kernels")
         self.dtype: torch.dtype = getattr(torch, hardware.dtype)
         self.on_cuda = hardware.device == "cuda"
-        self.device = _find_gpu() if self.on_cuda else Device("CPU", host_memory_limit())
+        self.device = find_gpu() if self.on_cuda else Device("CPU", host_memory_limit())
         self.merge_device: str = hardware.device
         self.target = torch.device("cuda", torch.cuda.current_device()) if self.on_cuda else torch.device("cpu")
+
+    @property
+    def decoder_dtype(self) -> torch.dtype:
+        return torch.float32 if self.target.type == "cpu" or self.dtype == torch.float32 else torch.float16
+
+    def operations(self, config: TransformerConfig, dtype: torch.dtype) -> Operations:
+        fast, fuse_passes = self.hardware.kernels == "fast", self.hardware.fuse_passes
+        return Operations(config, self.target, dtype, fast, fuse_passes, self.findings)
+
+    def trials(self, weight_format: TorchFormat, policy: AttentionPolicy) -> Iterator[Trial]:
+        return Trials(self.target, self.dtype, self.decoder_dtype, self.operations).all(weight_format, policy)
 
     def import_libraries(self) -> None:
         from components.torch_backend import decoders, text_encoder  # noqa: F401
@@ -43,10 +58,7 @@ class TorchBackend:
         weight_format: TorchFormat,
         holding: Holding,
     ) -> backend.Transformer:
-        operations = Operations(
-            config, self.target, self.dtype, self.hardware.kernels == "fast", self.hardware.fuse_passes
-        )
-        return Transformer(read_unit, weight_format, operations, holding)
+        return Transformer(read_unit, weight_format, self.operations(config, self.dtype), holding)
 
     def text_encoder(self, part: Part, holding: Holding) -> backend.TextEncoder:
         from components.torch_backend.text_encoder import TextEncoder
@@ -56,7 +68,7 @@ class TorchBackend:
     def video_decoder(self, part: Part, holding: Holding) -> backend.VideoDecoder:
         from components.torch_backend.decoders import VideoDecoder
 
-        return VideoDecoder(part, self.target, self.target.type != "cpu" and self.dtype != torch.float32, holding)
+        return VideoDecoder(part, self.target, self.decoder_dtype, holding, self.operations)
 
     def vision_tower(self, part: Part) -> Callable[[PromptTokens], backend.Seen]:
         from components.torch_backend.text_encoder import VisionTower
@@ -104,14 +116,3 @@ class TorchBackend:
 
     def peak_reserved_bytes(self) -> int:
         return torch.cuda.max_memory_reserved(self.target) if self.on_cuda else 0
-
-
-def _find_gpu() -> Device:
-    if not torch.cuda.is_available():
-        reason = "no NVIDIA GPU was found" if torch.version.cuda else "this PyTorch was built without CUDA"
-        raise ResourceError(
-            f"This hardware option needs CUDA, but {reason}. Use dry_run=true to see the plan, or hardware=cpu."
-        )
-    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
-    free, _ = torch.cuda.mem_get_info()
-    return Device(properties.name, free + torch.cuda.memory_reserved(), properties.major + properties.minor / 10)

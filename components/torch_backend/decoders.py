@@ -1,8 +1,10 @@
 """The VAEs, from diffusers' modules: a picture's latents, the sound, and the video a chunk at a time."""
 
+import math
 import warnings
 from collections.abc import Iterator
-from itertools import product
+from functools import partial
+from itertools import count, product
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,12 @@ from components.h3.decoding import OWN_FRAMES, PIXEL_MEAN, PIXEL_STD, TRAILING_F
 from components.h3.geometry import PIXELS_PER_LATENT
 from components.h3.layout import Floats
 from components.hardware import Holding
+from components.torch_backend.decoder_blocks import TILES_PER_BATCH, block_sizes, run_blocks
 from components.torch_backend.modules import LayerStack, load, without_weights
+from components.torch_backend.operations import OperationsFor
 from components.weights.formats.header import Part
 
-TILES_PER_BATCH = {"cpu": 1, "cuda": 28}  # 28 tiles are one chunk of 1344x768
+_BLOCK_KEYS = ("num_attention_heads", "attention_head_dim", "ffn_mult", "rope_dim_ratio", "norm_eps")
 _KEPT_IN_FLOAT32 = ("norm", "scale")
 
 
@@ -45,27 +49,36 @@ class AudioDecoder:
 
 
 class VideoDecoder:
-    """With `half`, the matrices are float16, while the norms and the residual stream stay float32."""
+    """The matrices have `dtype`, while the norms and the residual stream stay float32."""
 
-    def __init__(self, part: Part, device: torch.device, half: bool, holding: Holding) -> None:
+    def __init__(
+        self, part: Part, device: torch.device, dtype: torch.dtype, holding: Holding, operations_for: OperationsFor
+    ) -> None:
         def dtype_of(name: str) -> torch.dtype:
-            return torch.float16 if half and not name.startswith(_KEPT_IN_FLOAT32) else torch.float32
+            return torch.float32 if name.startswith(_KEPT_IN_FLOAT32) else dtype
 
-        self.device = device
+        self.device, self.tiles_per_batch = device, TILES_PER_BATCH.get(device.type, TILES_PER_BATCH["cuda"])
         vae = _vae(AutoencoderKLMiniMaxH3, part, ("post_quant_conv",), device)
         self.post_quant_conv, self.decoder = vae.post_quant_conv, vae.decoder
-        prefixes = [f"decoder.transformer_blocks.{index}." for index in range(len(vae.decoder.transformer_blocks))]
-        self.stack = LayerStack(vae.decoder.transformer_blocks[0], part, prefixes, device, dtype_of, holding)
-        self.decoder.transformer_blocks = self.stack
-        load(
-            self.decoder, part, "decoder.", device, lambda name: dtype_of(name) if "proj_out" in name else torch.float32
-        )
+        self.operations = operations_for(block_sizes(*(vae.config[f"decoder_{key}"] for key in _BLOCK_KEYS)), dtype)
+        self.depth = len(self.decoder.transformer_blocks)
+        prefixes = [f"decoder.transformer_blocks.{index}." for index in range(self.depth)]
+        self.stack = LayerStack(self.decoder.transformer_blocks[0], part, prefixes, device, dtype_of, holding)
+        del self.decoder.transformer_blocks  # `decode` puts ours in their place
+        load(self.decoder, part, "decoder.", device, lambda name: dtype if "proj_out" in name else torch.float32)
         self.mean, self.std = (torch.tensor(v).to(device).view(3, 1, 1, 1) for v in (PIXEL_MEAN, PIXEL_STD))
 
     @torch.no_grad()
     def decode(self, latents: Floats, tick: Tick) -> Iterator[NDArray[np.uint8]]:
         on_device = torch.from_numpy(latents).to(self.device)
         windows = chunk_windows(latents.shape[1])
+        batches = math.ceil(
+            len(tile_spans(latents.shape[2])) * len(tile_spans(latents.shape[3])) / self.tiles_per_batch
+        )
+        layers_done, layers = count(1), len(windows) * batches * self.depth
+        self.decoder.transformer_blocks = [
+            partial(run_blocks, self.stack, self.operations, lambda: tick(next(layers_done), layers))
+        ]
         trailing = None
         for done, window in enumerate(windows, 1):
             frames = self._decode_window(on_device[:, window])
@@ -74,7 +87,9 @@ class VideoDecoder:
                 own = _cross_fade(trailing, own, trailing.shape[1], dim=1)
             trailing = frames[:, TRAILING_FRAMES].clone()
             yield self._to_bytes(torch.cat([own, trailing], dim=1) if done == len(windows) else own)
-            tick(done, len(windows))
+
+    def kernels(self) -> dict[str, str]:
+        return {"decoder": self.operations.passes.name, "decoder_attention": self.operations.dense.name()}
 
     def preload(self) -> None:
         self.stack.layers.preload()
@@ -85,7 +100,7 @@ class VideoDecoder:
     def _decode_window(self, latents: Tensor) -> Tensor:
         rows, columns = tile_spans(latents.shape[2]), tile_spans(latents.shape[3])
         tiles = torch.stack([latents[:, :, row, column] for row, column in product(rows, columns)])
-        batches = torch.split(tiles, TILES_PER_BATCH.get(self.device.type, TILES_PER_BATCH["cuda"]))
+        batches = torch.split(tiles, self.tiles_per_batch)
         decoded = [tile for batch in batches for tile in self.decoder(self.post_quant_conv(batch))]
         grid = dict(zip(product(range(len(rows)), range(len(columns))), decoded, strict=True))
 

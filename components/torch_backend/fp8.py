@@ -13,20 +13,36 @@ from components.torch_backend.passes import Fp8Rows, Passes, Rows, quantize_rows
 FAST_ACCUMULATION_FROM_ROWS = 1024
 
 
+def has_row_wise_product(device: torch.device) -> bool:
+    """On Ada it is reported to be slower than BF16, and an older PyTorch has none for a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) != (8, 9)
+    return device.type != "cpu" or torch.__version__ >= "2.13"
+
+
 @dataclass(frozen=True)
 class Fp8Linear:
     weight: Fp8Rows
     dtype: torch.dtype
     passes: Passes
+    row_wise: bool  # the product applies the scales; otherwise a pass after it does
     takes_fp8 = True
 
     def __call__(self, x: Rows) -> Tensor:
         codes, scales = x if isinstance(x, Fp8Rows) else self.passes.quantize(x)
+        if self.row_wise:
+            return self._multiply(codes, scales, self.weight.scales.view(1, -1))
+        one = scales.new_ones(())
+        y = self._multiply(codes, one, one)
+        self.passes.rescale_(y, scales, self.weight.scales)
+        return y
+
+    def _multiply(self, codes: Tensor, scales: Tensor, weight_scales: Tensor) -> Tensor:
         return torch._scaled_mm(
             codes,
             self.weight.codes.T,
             scales,
-            self.weight.scales.view(1, -1),
+            weight_scales,
             out_dtype=torch.bfloat16 if codes.is_cuda else self.dtype,  # CUDA before 12.9 offers no float32
             use_fast_accum=len(codes) >= FAST_ACCUMULATION_FROM_ROWS,
         ).to(self.dtype)
@@ -44,4 +60,5 @@ class Fp8:
         return parts["weight"].float() * parts["scales"]
 
     def linear(self, parts: Weights, dtype: torch.dtype, passes: Passes) -> Linear:
-        return Fp8Linear(Fp8Rows(parts["weight"], parts["scales"]), dtype, passes)
+        weight = Fp8Rows(parts["weight"], parts["scales"])
+        return Fp8Linear(weight, dtype, passes, has_row_wise_product(weight.codes.device))

@@ -71,17 +71,19 @@ class TransformerEngineFp8:
         return parts["weight"].float() * parts["scales"]
 
     def linear(self, parts: Weights, dtype: torch.dtype, passes: Passes) -> Linear:
-        te, recipe, codes = _engine(), self._recipe(), parts["weight"]
+        te, recipe, source = _engine(), self._recipe(), dict(parts)
+        (outputs, inputs), device = parts["weight"].shape, parts["weight"].device
         # A streamed block is built inside a forward. With gradients on, the layer would keep a transposed copy too.
         with torch.inference_mode(False), torch.no_grad(), te.quantized_model_init(enabled=True, recipe=recipe):
             layer = te.Linear(
-                in_features=codes.shape[1],
-                out_features=codes.shape[0],
-                init_method=lambda weight: weight.copy_(codes).mul_(parts["scales"]),
+                in_features=inputs,
+                out_features=outputs,
+                init_method=lambda weight: weight.copy_(source["weight"]).mul_(source["scales"]),
                 bias=False,
                 params_dtype=dtype,
-                device=codes.device,
+                device=device,
             )
+        source.clear()  # the layer keeps `init_method`, which would keep our copy of the weights
         return TransformerEngineLinear(layer, recipe)
 
     def _recipe(self) -> Any:

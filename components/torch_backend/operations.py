@@ -1,13 +1,17 @@
 """Choosing the passes and the attention that a device and the `hardware.kernels` setting allow."""
 
-from collections.abc import Callable, Hashable
+import os
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from components.errors import ResourceError
-from components.h3.attention import AttentionPolicy, Sol, Trained
+from components.h3.attention import AttentionPolicy, Dense, Sol, Trained
 from components.h3.config import TransformerConfig
-from components.h3.layout import Layout
+from components.h3.layout import Layout, Run
 from components.h3.tiles import Tiles, sequential_tiles, trained_tiles
 from components.torch_backend.attention.dense import DenseAttention
 from components.torch_backend.attention.fastest import fastest_dense
@@ -15,28 +19,49 @@ from components.torch_backend.attention.gathered import GatheredReader
 from components.torch_backend.attention.sol import SolAttention
 from components.torch_backend.attention.tiled import TileReader
 from components.torch_backend.attention.vsa import TrainedAttention
+from components.torch_backend.fp8 import Fp8
 from components.torch_backend.kernels.check import KernelCheck
+from components.torch_backend.linear import TorchFormat
 from components.torch_backend.passes import Passes
 
 KERNEL_HEAD_DIMS = (16, 32, 64, 128)
 FP8_CAPABILITY = (8, 9)
+FP8_LEAST_HEAD_DIM = 32
 
-_checked: set[Hashable] = set()
+
+@dataclass(frozen=True)
+class Findings:
+    """What one back end has found out about its kernels. The timings are also kept in `folder`."""
+
+    folder: Path | None = None
+    checked: set[Hashable] = field(default_factory=set)
+    fastest: dict[Hashable, DenseAttention] = field(default_factory=dict)
 
 
 class Operations:
-    """Stock PyTorch, unless `fast` is asked for on a CUDA device. Without `fuse_passes`, only attention is fast."""
+    """Stock PyTorch, unless `fast` is asked for where Triton runs. Without `fuse_passes`, only attention is fast."""
 
     def __init__(
-        self, config: TransformerConfig, device: torch.device, dtype: torch.dtype, fast: bool, fuse_passes: bool = True
+        self,
+        config: TransformerConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        fast: bool,
+        fuse_passes: bool = True,
+        findings: Findings | None = None,
     ) -> None:
-        self.config, self.device, self.dtype = config, device, dtype
+        self.config, self.device, self.dtype, self.findings = config, device, dtype, findings or Findings()
         self.passes, self.dense = Passes(), DenseAttention()
         self.reader: Callable[[Tiles, torch.device], TileReader] = GatheredReader
         self.uses_kernels = False
-        if fast and device.type == "cuda":
+        if fast and (device.type == "cuda" or _is_interpreted()):
             self.use_triton(fuse_passes)
-            self.dense = fastest_dense(device, dtype, config.head_dim)
+        if fast and device.type == "cuda":
+            question, known = (device, dtype, config.head_dim), self.findings.fastest
+            if question not in known:
+                with explaining_failures(self.device):
+                    known[question] = fastest_dense(*question, self.findings.folder)
+            self.dense = known[question]
 
     def use_triton(self, fuse_passes: bool = True) -> None:
         if self.config.head_dim not in KERNEL_HEAD_DIMS:
@@ -47,6 +72,11 @@ class Operations:
         try:
             from components.torch_backend.kernels.passes import FusedPasses
             from components.torch_backend.kernels.reader import KernelReader
+
+            if _is_interpreted():
+                from components.torch_backend.kernels.interpreter import mend_interpreter
+
+                mend_interpreter()
         except Exception as error:  # a mismatched build raises almost anything
             raise ResourceError(
                 f"The fast kernels need Triton, which does not load ({error!r}). "
@@ -56,41 +86,76 @@ class Operations:
         if fuse_passes:
             self.passes = FusedPasses()
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) >= FP8_CAPABILITY
+
+    @property
+    def fuses_passes(self) -> bool:
+        return type(self.passes) is not Passes
+
     def attention(self, policy: AttentionPolicy, layout: Layout) -> DenseAttention | TrainedAttention | SolAttention:
+        if isinstance(policy, Dense):
+            return self.dense
+        fits_fp8 = self.has_fp8 and self.config.head_dim >= FP8_LEAST_HEAD_DIM
+        if self.uses_kernels and policy.precision == "fp8" and not fits_fp8:
+            raise ResourceError(
+                f"The kernel for vsa.precision=fp8 needs compute capability 8.9, and heads of {FP8_LEAST_HEAD_DIM} "
+                "channels or more. Set vsa.precision=auto."
+            )
         if isinstance(policy, Trained):
             tiles = trained_tiles(layout)
             return TrainedAttention(policy, tiles, self.reader(tiles, self.device), self.dense)
-        if isinstance(policy, Sol):
-            dense_rows = layout.video_start if policy.dense_prefix else 0
-            tiles = sequential_tiles(layout.rows, dense_rows)
-            return SolAttention(policy, tiles, dense_rows, self.reader(tiles, self.device), self.dense)
-        return self.dense
+        assert isinstance(policy, Sol)
+        dense_rows = layout.video_start if policy.dense_prefix else 0
+        tiles = sequential_tiles(layout.rows, dense_rows)
+        return SolAttention(policy, tiles, dense_rows, self.reader(tiles, self.device), self.dense)
 
-    def check(self, policy: AttentionPolicy, layout: Layout) -> None:
+    def check(self, policy: AttentionPolicy, layout: Layout, weight_format: TorchFormat | None = None) -> None:
         """Compile each fast kernel and compare it with its PyTorch statement, once for each device and shape."""
-        sizes = self.config, layout.geometry, layout.given  # not the prompt, or every request would pay for a check
-        shape = self.device, self.dtype, self.passes.name, policy, sizes
-        if not self.uses_kernels or shape in _checked:
-            return
-        try:
-            self._check(policy, layout)
-        except (ResourceError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # Triton needs a C compiler, a writable cache and a matching driver
-            raise ResourceError(
-                f"A fast kernel cannot be built or run on {self.device} ({error!r:.300}). Set hardware.kernels=plain."
-            ) from error
-        _checked.add(shape)
 
-    @torch.inference_mode()
-    def _check(self, policy: AttentionPolicy, layout: Layout) -> None:
-        check, attention = KernelCheck(self.config, layout, self.device, self.dtype), self.attention(policy, layout)
-        lacks_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) < FP8_CAPABILITY
-        if type(self.passes) is not Passes:
-            check.passes(self.passes, fp8=not lacks_fp8)
-        if isinstance(attention, DenseAttention) or attention.is_ever_dense:
-            check.dense(self.dense, layout.rows)
-        if not isinstance(attention, DenseAttention):
-            check.sparse(attention)
-            if attention.dense_rows:
-                check.dense(self.dense, attention.dense_rows)
+        def run() -> None:
+            check = KernelCheck(self.config, layout.runs(), self.device, self.dtype)
+            if self.fuses_passes:
+                check.passes(self.passes, self.has_fp8)
+            if isinstance(weight_format, Fp8):  # Transformer Engine has a trial of its own
+                check.products(weight_format, self.passes)
+            check.attention(self.attention(policy, layout))
+
+        # Not the prompt, or every request would pay for a check.
+        self._once((policy, layout.geometry, layout.given, isinstance(weight_format, Fp8)), run)
+
+    def check_decoder(self, tiles: int, rows: int) -> None:
+        def run() -> None:
+            check = KernelCheck(self.config, (Run(0, tiles * rows, 0),), self.device, self.dtype)
+            if self.fuses_passes:
+                check.decoder_passes(self.passes)
+            check.batched_dense(self.dense, tiles)
+
+        self._once((tiles, rows), run)
+
+    def _once(self, sizes: Hashable, check: Callable[[], None]) -> None:
+        shape = self.device, self.dtype, self.passes.name, self.config, sizes
+        if self.uses_kernels and shape not in self.findings.checked:
+            with explaining_failures(self.device), torch.inference_mode():
+                check()
+            self.findings.checked.add(shape)
+
+
+OperationsFor = Callable[[TransformerConfig, torch.dtype], Operations]
+
+
+@contextmanager
+def explaining_failures(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (ResourceError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Triton needs a C compiler, a writable cache and a matching driver
+        raise ResourceError(
+            f"A fast kernel cannot be built or run on {device} ({error!r:.300}). Set hardware.kernels=plain."
+        ) from error
+
+
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"

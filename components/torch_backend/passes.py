@@ -66,6 +66,22 @@ class Passes:
                 _put(out, rows, torch.addcmul(shift[slot], normalized, scale[slot]))
         return out
 
+    def add_norm_modulate_(
+        self,
+        x: Tensor,
+        update: Tensor,
+        gate: Tensor,
+        scale: Tensor,
+        shift: Tensor,
+        slots: RowSlots,
+        eps: float,
+        fp8: bool,
+    ) -> Rows:
+        """`gated_add_` and then `norm_modulate`. Unless it is quantized, the result has the dtype of `update`."""
+        self.gated_add_(x, update, gate, slots)
+        out = self.norm_modulate(x, scale, shift, slots, eps, fp8)
+        return out if isinstance(out, Fp8Rows) else out.to(update.dtype)
+
     def norm_rotate_(self, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> None:
         """QK-norm and RoPE, in place on a [rows, heads, head_dim] view of the QKV product. `cos` is [rows, n]."""
         n = cos.shape[1]
@@ -86,6 +102,11 @@ class Passes:
     def gated_add_(self, x: Tensor, update: Tensor, gate: Tensor, slots: RowSlots) -> None:
         for start, stop, slot in slots.runs:
             x[start:stop].addcmul_(update[start:stop], gate[slot].to(x.dtype))
+
+    def rescale_(self, x: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:
+        """The scales are float32, [rows, 1] and [columns, 1]."""
+        for rows in _chunks(x, 0, len(x)):
+            x[rows] = x[rows] * row_scales[rows] * column_scales.T
 
 
 def by_rows(layers: Callable[[Rows], Tensor], x: Rows) -> Tensor:

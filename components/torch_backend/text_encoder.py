@@ -14,13 +14,16 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import (
 )
 
 from components.backend import Seen, Tick
+from components.h3.layout import Indices
 from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
 from components.hardware import Holding
+from components.torch_backend.attention.dense import without_cudnn
 from components.torch_backend.modules import LayerStack, load, without_weights
 from components.weights.formats.header import Part
-from components.weights.formats.part_reader import read_rows
+from components.weights.formats.part_reader import read_rows, read_weights
 
 TEXT = "model.language_model."
+TABLE = f"{TEXT}embed_tokens.weight"
 
 
 class TextEncoder:
@@ -30,18 +33,20 @@ class TextEncoder:
         layer = without_weights(lambda: Qwen3VLTextDecoderLayer(self.text_config, 0))
         prefixes = [f"{TEXT}layers.{index}." for index in range(TEXT_ENCODER_LAYERS)]
         self.stack = LayerStack(layer, part, prefixes, device, lambda name: dtype, holding)
+        self.rotary = Qwen3VLTextRotaryEmbedding(self.text_config).to(device)
+        self.keeps_table = holding.placement == "resident" or holding.on_host
+        self.table: Tensor | None = None  # on the host
 
     @torch.no_grad()
+    @without_cudnn()
     def encode(self, tokens: PromptTokens, seen: Seen | None, tick: Tick) -> Tensor:
-        distinct, places = np.unique(tokens.ids, return_inverse=True)
-        embeddings = read_rows(self.part, f"{TEXT}embed_tokens.weight", distinct)
-        x = embeddings[torch.from_numpy(places)].to(self.device, self.dtype)[None]
+        x = self._embed(tokens.ids).to(self.device, self.dtype)[None]
         picture_rows = torch.from_numpy(tokens.picture_rows).to(self.device)
         deep_features: list[Tensor] = []
         if seen:
             x[0, picture_rows], deep_features = seen
         positions = torch.from_numpy(tokens.positions).to(self.device)[:, None]
-        rotary = Qwen3VLTextRotaryEmbedding(self.text_config).to(self.device)(x, positions)
+        rotary = self.rotary(x, positions)
         for index, layer in enumerate(self.stack):
             x = layer(x, position_embeddings=rotary)  # causal, since there is no mask
             if index < len(deep_features):
@@ -50,10 +55,22 @@ class TextEncoder:
         return x[0].cpu()
 
     def preload(self) -> None:
+        self._keep_table()
         self.stack.layers.preload()
 
     def release(self) -> None:
         self.stack.layers.release()
+
+    def _keep_table(self) -> None:
+        if self.keeps_table and self.table is None:
+            self.table = read_weights(self.part, [TABLE])[TABLE].to(self.dtype)
+
+    def _embed(self, ids: Indices) -> Tensor:
+        self._keep_table()
+        if self.table is not None:
+            return self.table[torch.from_numpy(ids)]
+        distinct, places = np.unique(ids, return_inverse=True)
+        return read_rows(self.part, TABLE, distinct)[torch.from_numpy(places)]
 
 
 class VisionTower:
@@ -63,6 +80,7 @@ class VisionTower:
         load(self.tower, part, "model.visual.", device, lambda name: dtype)
 
     @torch.no_grad()
+    @without_cudnn()
     def __call__(self, tokens: PromptTokens) -> Seen:
         tower = self.tower
         # The tower's indices are worked out on the host, which spares it a dozen device synchronisations.

@@ -12,7 +12,7 @@ from components.h3.attention import AttentionPolicy
 from components.h3.config import SHARED_UNIT, TransformerConfig
 from components.h3.layout import Layout, Run
 from components.hardware import Holding
-from components.torch_backend.attention.dense import Attention, DenseAttention
+from components.torch_backend.attention.dense import SDPA_WITHOUT_CUDNN, Attention
 from components.torch_backend.layers import Layers, to_device
 from components.torch_backend.linear import TorchFormat, build_linear
 from components.torch_backend.operations import Operations
@@ -43,9 +43,14 @@ class Block:
     def __call__(self, x: Tensor, modulation: Tensor, sequence: Sequence, step: int, index: int) -> None:
         """Updates `x` in place. `modulation` is [6, slots, hidden]."""
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation
-        add_, slots = self.passes.gated_add_, sequence.slots
-        add_(x, self.out(self._attend(x, shift1, scale1, sequence, step, index)), gate1, slots)
-        add_(x, self._feed_forward(x, shift2, scale2, sequence), gate2, slots)
+        passes, slots, eps = self.passes, sequence.slots, self.config.norm_eps
+        update = self.out(self._attend(x, shift1, scale1, sequence, step, index))
+        h = passes.add_norm_modulate_(
+            x, update, gate1, self.norm2 * (1 + scale2), shift2, slots, eps, self.fc1.takes_fp8
+        )
+        del update
+        update = by_rows(lambda rows: self.fc2(passes.swiglu(self.fc1(rows), self.fc2.takes_fp8)), h)
+        passes.gated_add_(x, update, gate2, slots)
 
     def _attend(self, x: Tensor, shift: Tensor, scale: Tensor, sequence: Sequence, step: int, index: int) -> Tensor:
         config, passes = self.config, self.passes
@@ -57,11 +62,6 @@ class Block:
         passes.norm_rotate_(q, self.q_norm, sequence.cos, sequence.sin, config.qk_norm_eps)
         passes.norm_rotate_(k, self.k_norm, sequence.cos, sequence.sin, config.qk_norm_eps)
         return sequence.attention(q, k, v, gate, step, index).flatten(1)
-
-    def _feed_forward(self, x: Tensor, shift: Tensor, scale: Tensor, sequence: Sequence) -> Tensor:
-        scale = self.norm2 * (1 + scale)
-        h = self.passes.norm_modulate(x, scale, shift, sequence.slots, self.config.norm_eps, self.fc1.takes_fp8)
-        return by_rows(lambda rows: self.fc2(self.passes.swiglu(self.fc1(rows), self.fc2.takes_fp8)), h)
 
 
 class Transformer:
@@ -86,7 +86,7 @@ class Transformer:
         self.blocks.release()
 
     def warm_up(self, layout: Layout, attention: AttentionPolicy) -> None:
-        self.operations.check(attention, layout)
+        self.operations.check(attention, layout, self.weight_format)
 
     def predictor(self, conditioning: Conditioning) -> "Predictor":
         return Predictor(self, conditioning)
@@ -154,8 +154,7 @@ class Predictor:
         identity[2::3] = 1
         angles = torch.zeros(len(text), 3 * config.rope_freqs, device=device)
         slots = RowSlots.of((Run(0, len(text), 0),), device)
-        # Stock attention takes any number of rows, where cuDNN refuses a prompt of one token.
-        sequence = Sequence(slots, angles.cos(), angles.sin(), DenseAttention())
+        sequence = Sequence(slots, angles.cos(), angles.sin(), SDPA_WITHOUT_CUDNN)
         for index, block in enumerate(self.model.refiner):
             block(text, identity, sequence, 0, index)
         return self.model.normalize("refiner_norm", text)

@@ -64,10 +64,20 @@ def test_row_passes(device: torch.device, dtype: torch.dtype, width: int) -> Non
         expected = plain.norm_modulate(x.float(), scale, shift, slots, 1e-2, False)
         assert_rounds(fused.norm_modulate(x, scale, shift, slots, 1e-2, fp8), expected)
         assert_rounds(fused.swiglu(doubled, fp8), plain.swiglu(doubled.float(), False))
-    total = x.float().clone()
+    rescaled, by_row = x.clone(), torch.rand(7, 1, device=device)
+    fused.rescale_(rescaled, by_row, scale[0, :, None])
+    assert_rounds(rescaled, x.float() * by_row * scale[0])
+    total, folded = x.float().clone(), x.clone()
     plain.gated_add_(total, update.float(), scale, slots)
     fused.gated_add_(x, update, scale, slots)
     assert_rounds(x, total)
+    normalized = fused.add_norm_modulate_(folded, update, scale, scale, shift, slots, 1e-2, True)
+    assert torch.equal(folded, x)
+    assert_rounds(normalized, plain.norm_modulate(x.float(), scale, shift, slots, 1e-2, False))
+
+
+def test_the_decoders_passes_in_half_precision(device: torch.device) -> None:
+    with_triton(device, torch.float16).check_decoder(2, 9)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

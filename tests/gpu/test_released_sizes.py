@@ -14,6 +14,8 @@ from components.h3.attention import AttentionPolicy, Dense, Sol, Trained
 from components.h3.geometry import Geometry
 from components.h3.layout import Given, Layout
 from components.h3.tiles import box_order
+from components.hardware import Hardware
+from components.torch_backend.backend import TorchBackend
 from components.torch_backend.fp8 import Fp8
 from components.torch_backend.fp8_te import TransformerEngineFp8
 from components.torch_backend.linear import TorchFormat
@@ -21,6 +23,7 @@ from components.torch_backend.operations import Operations
 from components.torch_backend.passes import Passes
 
 POLICIES = [Dense(), Trained(sparsity=0.9), Sol(dense_layers=(0,))]
+IN_FP8 = [Trained(sparsity=0.9, precision="fp8"), Sol(precision="fp8")]
 TWO_BLOCKS = replace(RELEASED, blocks=2, refiner_blocks=1)
 
 
@@ -54,8 +57,16 @@ def test_a_fast_forward_is_near_the_plain_one(cuda: torch.device, policy: Attent
     assert fast.kernels()["passes"] == "triton"
 
 
-@pytest.mark.parametrize("policy", POLICIES)
-def test_a_forward_never_waits_for_the_device(cuda: torch.device, fp8: Fp8, policy: AttentionPolicy) -> None:
+@pytest.mark.parametrize("policy", IN_FP8)
+def test_every_trial_passes(fp8: Fp8, policy: AttentionPolicy) -> None:
+    findings = {
+        name: trial() for name, trial in TorchBackend(Hardware("torch", "cuda", "bfloat16")).trials(fp8, policy)
+    }
+    assert "triton in fp8" in findings["Sol attention"] and "GB/s" in findings["streaming"]
+
+
+@pytest.mark.parametrize("policy", POLICIES + IN_FP8)
+def test_a_forward_never_drains_the_device(cuda: torch.device, fp8: Fp8, policy: AttentionPolicy) -> None:
     workload = Workload(Bench(cuda, 1), TWO_BLOCKS, GPU_CLIP)
     predictor = workload.predictor(Variant(policy, fp8))
     first = workload.forward(predictor)

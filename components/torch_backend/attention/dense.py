@@ -1,11 +1,13 @@
 """Dense attention, and the interface that the sparse kinds share with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 class Attention(Protocol):
@@ -19,11 +21,29 @@ class Attention(Protocol):
     def exact_share(self) -> float | None: ...
 
 
+def batched(x: Tensor) -> Tensor:
+    """The dense kernels take [rows, heads, head_dim], or a batch of those."""
+    return x if x.ndim == 4 else x[None]
+
+
 def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if q.is_cpu:
+    if q.is_cpu and q.ndim == 3:
         return _sdpa_by_head(q, k, v)
-    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).contiguous()
+    queries, keys, values = (batched(x).transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(queries, keys, values)
+    return out.transpose(1, 2).contiguous().view(q.shape)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """For lengths that are seldom met twice: stock SDPA may pick cuDNN, which builds a plan for each."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return sdpa(q, k, v)
 
 
 def _sdpa_by_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -48,3 +68,6 @@ class DenseAttention:
 
     def exact_share(self) -> float | None:
         return None
+
+
+SDPA_WITHOUT_CUDNN = DenseAttention("sdpa", without_cudnn()(sdpa))

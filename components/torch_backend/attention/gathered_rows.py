@@ -6,17 +6,16 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# Not cuDNN, which builds a plan for each shape, and nearly every chunk has a new one.
-BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from components.torch_backend.attention.dense import without_cudnn
+
 PIECE_ROWS = 384  # stays in a core's cache from the gather to the product
 LARGEST_LOGIT = 50  # float32 ends at exp(88), and the values need room too
 
 
 def attend_fused(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, bias: Tensor) -> Tensor:
     keys, values = (_gather(x, rows)[:, None] for x in (keys, values))
-    with sdpa_kernel(BACKENDS):
+    with without_cudnn():  # nearly every chunk has a new shape
         return F.scaled_dot_product_attention(q[:, None], keys, values, bias[:, None, None])[:, 0]
 
 

@@ -27,6 +27,12 @@ def mend_interpreter() -> None:
         a, b = (interpreter.TensorHandle(_convert(x.data, x.dtype, tl.float32).view("f4"), tl.float32) for x in (a, b))
         return multiply(builder, a, b, *rest)
 
+    @cache
+    def body(function: Any) -> Any:
+        interpreter._patch_lang(function.fn)  # it does this at every call of a helper, which is most of its time
+        return function.rewrite()
+
+    interpreter.InterpretedFunction.__call__ = lambda function, *args, **named: body(function)(*args, **named)
     interpreter._convert_float, interpreter.InterpreterBuilder.create_dot = _convert, dot
 
 

@@ -10,6 +10,7 @@ from components.torch_backend.passes import Fp8Rows, Passes, Rows, RowSlots, emp
 
 COLUMNS_PER_WARP = 1024  # 32 for each thread keeps a whole row in registers
 HEADS_PER_PROGRAM = 32
+RESCALED_COLUMNS = 2048
 
 
 class FusedPasses(Passes):
@@ -22,7 +23,25 @@ class FusedPasses(Passes):
 
     def norm_modulate(self, x: Tensor, scale: Tensor, shift: Tensor, slots: RowSlots, eps: float, fp8: bool) -> Rows:
         tables = scale.contiguous(), shift.contiguous()
-        return _map_rows(row_kernels.norm_modulate, x, *tables, slots.of_row, eps, width=x.shape[1], fp8=fp8)
+        return _map_rows(
+            row_kernels.norm_modulate, x, None, None, *tables, slots.of_row, eps, width=x.shape[1], fp8=fp8
+        )
+
+    def add_norm_modulate_(
+        self,
+        x: Tensor,
+        update: Tensor,
+        gate: Tensor,
+        scale: Tensor,
+        shift: Tensor,
+        slots: RowSlots,
+        eps: float,
+        fp8: bool,
+    ) -> Rows:
+        assert x.is_contiguous()
+        inputs, out = (t.contiguous() for t in (update, gate, scale, shift)), empty_rows(update, x.shape[1], fp8)
+        _launch(row_kernels.norm_modulate, x, *inputs, slots.of_row, eps, *_outputs(out), width=x.shape[1])
+        return out
 
     def norm_rotate_(self, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> None:
         rows, heads, head_dim = x.shape
@@ -45,11 +64,20 @@ class FusedPasses(Passes):
         assert x.is_contiguous()
         _launch(row_kernels.gated_add, x, update.contiguous(), gate.contiguous(), slots.of_row, width=x.shape[1])
 
+    def rescale_(self, x: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:
+        assert x.is_contiguous() and row_scales.is_contiguous() and column_scales.is_contiguous()
+        row_kernels.rescale[len(x), triton.cdiv(x.shape[1], RESCALED_COLUMNS)](
+            x, row_scales, column_scales, x.shape[1], RESCALED_COLUMNS, enable_fp_fusion=True
+        )
 
-def _map_rows(kernel: Any, x: Tensor, *arguments: Tensor | float, width: int, fp8: bool) -> Rows:
+
+def _outputs(out: Rows) -> tuple[Tensor, Tensor | None]:
+    return out if isinstance(out, Fp8Rows) else (out, None)
+
+
+def _map_rows(kernel: Any, x: Tensor, *arguments: Tensor | float | None, width: int, fp8: bool) -> Rows:
     out = empty_rows(x, width, fp8)
-    values, scales = out if isinstance(out, Fp8Rows) else (out, None)
-    _launch(kernel, x.contiguous(), *arguments, values, scales, width=width)
+    _launch(kernel, x.contiguous(), *arguments, *_outputs(out), width=width)
     return out
 
 

@@ -41,10 +41,17 @@ def quantize(x, out, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def norm_modulate(x, scale, shift, slot_of_row, eps, out, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def norm_modulate(
+    x, update, gate, scale, shift, slot_of_row, eps, out, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    """With `update`, `x` first gains it in place, and what is normalized is the sum as it was stored."""
     row = _own_row()
     slot = tl.load(slot_of_row + row)
     y = _load_row(x, row, WIDTH, BLOCK)
+    if update is not None:
+        y += _load_row(update, row, WIDTH, BLOCK) * _load_row(gate, slot, WIDTH, BLOCK)
+        y = y.to(x.dtype.element_ty).to(tl.float32)
+        _store_row(x, None, row, y, WIDTH, BLOCK)
     y *= tl.rsqrt(tl.sum(y * y, 0) / WIDTH + eps)
     y = y * _load_row(scale, slot, WIDTH, BLOCK) + _load_row(shift, slot, WIDTH, BLOCK)
     _store_row(out, scales, row, y, WIDTH, BLOCK)
@@ -62,6 +69,15 @@ def gated_add(x, update, gate, slot_of_row, WIDTH: tl.constexpr, BLOCK: tl.const
     row = _own_row()
     gated = _load_row(update, row, WIDTH, BLOCK) * _load_row(gate, tl.load(slot_of_row + row), WIDTH, BLOCK)
     _store_row(x, None, row, _load_row(x, row, WIDTH, BLOCK) + gated, WIDTH, BLOCK)
+
+
+@triton.jit
+def rescale(x, row_scales, column_scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """It needs no whole row, so several programs share one."""
+    row, columns = _own_row(), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x += row * WIDTH + columns
+    y = tl.load(x, columns < WIDTH) * tl.load(row_scales + row) * tl.load(column_scales + columns, columns < WIDTH)
+    tl.store(x, y.to(x.dtype.element_ty), columns < WIDTH)
 
 
 @triton.jit

@@ -1,4 +1,5 @@
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,17 +15,20 @@ without_engine = pytest.mark.skipif(bool(importlib.util.find_spec("transformer_e
 
 
 @pytest.mark.parametrize("rows", [1, 17, 1030])
-def test_the_product_is_that_of_the_rounded_operands(rows: int) -> None:
+@pytest.mark.parametrize("scales_after", [False, True])
+def test_the_product_is_that_of_the_rounded_operands(rows: int, scales_after: bool) -> None:
     x, parts = torch.randn(rows, 256), Fp8().pack(WEIGHT[:288])
     codes, scales = Passes().quantize(x)
     layer = Fp8().linear(parts, torch.float32, Passes())
+    layer = replace(layer, row_wise=False) if scales_after else layer
     torch.testing.assert_close(layer(x), (codes.float() * scales) @ Fp8().unpack(parts).T, rtol=1e-4, atol=1e-4)
     assert torch.dist(layer(x), x @ WEIGHT[:288].T) < 0.06 * torch.linalg.norm(layer(x))
 
 
-def test_the_released_shapes_meet_the_layout_rules_of_cuda() -> None:
+@pytest.mark.parametrize("row_wise", [True, False])
+def test_the_released_shapes_meet_the_layout_rules_of_cuda(row_wise: bool) -> None:
     layer = Fp8().linear(Fp8().pack(torch.empty(28672, 5376, device="meta")), torch.bfloat16, Passes())
-    y = layer(torch.empty(37751, 5376, dtype=torch.bfloat16, device="meta"))
+    y = replace(layer, row_wise=row_wise)(torch.empty(37751, 5376, dtype=torch.bfloat16, device="meta"))
     assert (y.shape, y.dtype) == ((37751, 28672), torch.bfloat16)
 
 

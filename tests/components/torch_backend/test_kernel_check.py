@@ -17,10 +17,10 @@ from components.h3.config import TransformerConfig
 from components.h3.geometry import Geometry
 from components.h3.layout import Given, Layout
 from components.h3.tiles import box_order
-from components.torch_backend import operations as operations_module
 from components.torch_backend.attention.dense import DenseAttention, sdpa
 from components.torch_backend.attention.gathered import GatheredReader
 from components.torch_backend.attention.tiled import Operands, Route
+from components.torch_backend.fp8 import Fp8
 from components.torch_backend.operations import Operations
 from components.torch_backend.passes import Fp8Rows, Passes, Rows, RowSlots
 
@@ -67,6 +67,11 @@ class IgnoresTheGate(RoundsOnce):
         x += update
 
 
+class ForgetsToStore(RoundsOnce):
+    def add_norm_modulate_(self, x: Tensor, *arguments: Any) -> Rows:
+        return super().add_norm_modulate_(x.clone(), *arguments)
+
+
 class DoesNotCompile(RoundsOnce):
     def quantize(self, x: Tensor) -> Fp8Rows:
         raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
@@ -101,18 +106,14 @@ class SwapsTwoValueRows(GatheredReader):
 
 
 IN_FP8 = [Trained(sparsity=0.8, precision="fp8"), Sol(precision="fp8")]
+MIXES_TILES = DenseAttention("wrong", lambda q, k, v: sdpa(q, k.flip(0), v.flip(0)))
 DROPS_A_KEY = DenseAttention("wrong", lambda q, k, v: sdpa(q, k[:-1], v[:-1]))
 
 
-@pytest.fixture(autouse=True)
-def nothing_checked_yet(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(operations_module, "_checked", set())
-
-
-def check(policy: AttentionPolicy, dtype: torch.dtype = torch.bfloat16, **kernels: Any) -> None:
+def standing_in(dtype: torch.dtype = torch.bfloat16, **kernels: Any) -> Operations:
     operations = Operations(CONFIG, CPU, dtype, fast=False)
     vars(operations).update({"uses_kernels": True, "passes": RoundsOnce(), "reader": Float32Reader} | kernels)
-    operations.check(policy, LAYOUT)
+    return operations
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -120,7 +121,7 @@ def check(policy: AttentionPolicy, dtype: torch.dtype = torch.bfloat16, **kernel
     "policy", [Dense(), Trained(sparsity=0.8), Sol(dense_steps=1), Sol(dense_prefix=False), *IN_FP8]
 )
 def test_rounding_is_no_mismatch(policy: AttentionPolicy, dtype: torch.dtype) -> None:
-    check(policy, dtype)
+    standing_in(dtype).check(policy, LAYOUT, Fp8())
 
 
 @pytest.mark.parametrize(
@@ -131,6 +132,7 @@ def test_rounding_is_no_mismatch(policy: AttentionPolicy, dtype: torch.dtype) ->
         (Dense(), {"passes": ScalesAreOff()}, "quantization"),
         (Dense(), {"passes": IgnoresSlots()}, "modulation"),
         (Dense(), {"passes": IgnoresTheGate()}, "residual"),
+        (Dense(), {"passes": ForgetsToStore()}, "residual and norm"),
         (Dense(), {"passes": DoesNotCompile()}, "C compiler"),
         (Dense(), {"dense": DROPS_A_KEY}, "wrong"),
         (Sol(), {"dense": DROPS_A_KEY}, "wrong"),
@@ -141,9 +143,30 @@ def test_rounding_is_no_mismatch(policy: AttentionPolicy, dtype: torch.dtype) ->
     ],
 )
 def test_a_wrong_kernel_stops_every_run(policy: AttentionPolicy, kernels: dict[str, Any], named: str) -> None:
+    operations = standing_in(**kernels)
     for _ in range(2):
         with pytest.raises(ResourceError, match=rf"^[^\n]*{named}[^\n]*hardware\.kernels=plain\.$"):
-            check(policy, **kernels)
+            operations.check(policy, LAYOUT)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "named"),
+    [
+        ({"passes": MissesTheLastRow()}, "QK-norm"),
+        ({"passes": ForgetsToStore()}, "residual and norm"),
+        ({"dense": MIXES_TILES}, "wrong"),
+    ],
+)
+def test_a_wrong_kernel_stops_the_decoder(kernels: dict[str, Any], named: str) -> None:
+    standing_in(torch.float16).check_decoder(2, 70)
+    with pytest.raises(ResourceError, match=named):
+        standing_in(torch.float16, **kernels).check_decoder(2, 70)
+
+
+def test_a_product_that_cannot_take_the_peaks_stops_the_run(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *a, real=torch._scaled_mm, **k: real(*a, **k).half())
+    with pytest.raises(ResourceError, match=r"scaled_mm product .* another quantization"):
+        standing_in().check(Dense(), LAYOUT, Fp8())
 
 
 def test_heads_that_the_kernels_cannot_take_are_refused() -> None:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
+from diffusers.models.autoencoders.autoencoder_kl_minimax_h3 import MiniMaxH3VideoTransformerBlock
 
 from components.h3.attention import Sol, Trained
 from components.h3.config import TransformerConfig
 from components.h3.geometry import Geometry
 from components.h3.layout import Layout
 from components.h3.tiles import box_order
+from components.torch_backend.decoder_blocks import block_sizes, run_blocks
 from components.torch_backend.operations import Operations
 from components.torch_backend.passes import RowSlots
 
@@ -69,14 +71,26 @@ def launch_everything(config: TransformerConfig, dtype: torch.dtype, geometry: G
 
     for fp8 in (False, True):
         passes.norm_modulate(x, table, table, slots, config.norm_eps, fp8)
+        passes.add_norm_modulate_(x, x, table, table, table, slots, config.norm_eps, fp8)
         passes.swiglu(expanded, fp8)
     passes.quantize(gate)
+    passes.rescale_(expanded, torch.empty(len(x), 1, device=META), torch.empty(2 * config.ffn, 1, device=META))
     passes.gated_add_(x, x, table, slots)
     passes.norm_rotate_(k, torch.empty(config.head_dim, device=META), turns, turns, config.qk_norm_eps)
     # Meta tensors have no values, so this also shows that routing never waits for one.
     for precision in ("auto", "fp8"):
         operations.attention(Trained(sparsity=0.9, precision=precision), layout)(q, k, v, gate.view(q.shape), 0, 0)
         operations.attention(Sol(precision=precision), layout)(q, k, v, None, 0, 0)
+
+
+def launch_decoder_passes() -> None:
+    operations = Operations(block_sizes(), META, torch.float16, fast=False)
+    operations.use_triton()
+    operations.uses_kernels = False  # the first-use check needs values
+    with META, torch.no_grad():
+        block = MiniMaxH3VideoTransformerBlock(2048, 32, 64)
+        block.attn.half(), block.ff.half()
+        run_blocks([block], operations, lambda: None, torch.empty(28, 1797, 2048), (torch.empty(28, 1797, 1, 48),) * 2)
 
 
 def stack_bytes(kernel: Any, folder: Path) -> int:
@@ -88,8 +102,9 @@ def stack_bytes(kernel: Any, folder: Path) -> int:
 def test_released_sizes_compile_well_for_hopper(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
     launches = Launches(monkeypatch, 90)
     launch_everything(RELEASED, torch.bfloat16, CLIP, 40)
+    launch_decoder_passes()
 
-    assert [stack_bytes(kernel, tmp_path) for kernel in launches.compiled()] == [0] * 17
+    assert [stack_bytes(kernel, tmp_path) for kernel in launches.compiled()] == [0] * 24
     vsa, sol = launches.compiled("attend ")
     for kernel in (vsa, sol):
         assert "wgmma.mma_async" in kernel.asm["ptx"]
@@ -109,10 +124,17 @@ def test_attention_fits_the_shared_memory_of_a_24_gb_card(
     assert max(kernel.metadata.shared for kernel in launches.compiled("attend")) + RESERVED_BYTES <= ADA_SHARED_BYTES
 
 
+def test_released_sizes_do_not_spill_on_ada(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+    launches = Launches(monkeypatch, 89)
+    launch_everything(RELEASED, torch.bfloat16, CLIP, 40)
+    launch_decoder_passes()
+    assert [kernel.name for kernel in launches.compiled() if stack_bytes(kernel, tmp_path)] == []
+
+
 def test_a_small_model_compiles_for_hopper(monkeypatch: pytest.MonkeyPatch) -> None:
     launches = Launches(monkeypatch, 90)
     launch_everything(SMALL, torch.bfloat16, Geometry(96, 64, 22), 5)
-    assert len(launches.compiled()) == 17
+    assert len(launches.compiled()) == 20
 
 
 def test_no_prompt_length_or_canvas_compiles_anything_new(monkeypatch: pytest.MonkeyPatch) -> None:
