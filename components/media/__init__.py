@@ -1,1 +1,1 @@
-"""Pictures in, MP4 out."""
+"""Pictures, videos and sounds in, MP4 out."""

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageFilter
 
 # Colour spaces that HEIC and AVIF files name by number (ITU-T H.273) instead of embedding a profile.
-_SRGB_PRIMARIES = {1, 2, 5, 6}  # BT.709, unspecified, and the two near-identical BT.601 sets
+_SRGB_PRIMARIES = {0, 1, 2, 5, 6, 7}  # BT.709, unspecified in two ways, and the near-identical BT.601 sets
 _DISPLAY_P3_PRIMARIES = 12
 _HDR_TRANSFERS = {16, 18}
 _LINEAR_P3_TO_SRGB = np.array([[1.22494, -0.22494, 0.0], [-0.04206, 1.04206, 0.0], [-0.01964, -0.07864, 1.09827]])
@@ -20,6 +20,11 @@ def to_srgb(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
         return colours
     warn("has transparent areas, which were composited on white.")
     return Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
+
+
+def is_srgb(primaries: int, transfer: int) -> bool:
+    """Near enough to be read as it is."""
+    return primaries in _SRGB_PRIMARIES and transfer not in _HDR_TRANSFERS
 
 
 def _alpha(image: Image.Image) -> Image.Image | None:
@@ -79,7 +84,7 @@ def _convert_colours(image: Image.Image, warn: Callable[[str], None]) -> Image.I
     primaries, is_hdr = named["color_primaries"], named["transfer_characteristics"] in _HDR_TRANSFERS
     if primaries == _DISPLAY_P3_PRIMARIES and not is_hdr:
         return image.filter(_display_p3_table())
-    if is_hdr or primaries not in _SRGB_PRIMARIES:
+    if not is_srgb(primaries, named["transfer_characteristics"]):
         warn("is HDR or wide-gamut without a colour profile and was read as sRGB. Export it as sRGB if it looks dull.")
     return image
 

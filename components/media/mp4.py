@@ -23,7 +23,7 @@ _X264_OPTIONS = {"crf": "18", "preset": "faster", "x264-params": "cpu-independen
 _AAC_BITS_PER_SECOND = 192_000
 _MAX_QUEUED_FRAMES = 48
 # Without these flags swscale takes shortcuts that darken the picture and differ between processors.
-_EXACT_CONVERSION = (
+EXACT_CONVERSION = (
     Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.BITEXACT
 )
 
@@ -47,7 +47,7 @@ def read_frames(path: Path) -> Iterator[NDArray[np.uint8]]:
         if not container.streams.video:
             raise RequestError(f"{path} has no picture. Render it again.")
         for frame in container.decode(video=0):
-            rgb = reformatter.reformat(frame, format="rgb24", interpolation=_EXACT_CONVERSION)
+            rgb = reformatter.reformat(frame, format="rgb24", interpolation=EXACT_CONVERSION)
             yield cast(NDArray[np.uint8], rgb.to_ndarray())
 
 
@@ -83,7 +83,7 @@ class _Encoder:
             format="yuv420p",
             dst_colorspace=Colorspace.ITU709,
             dst_color_range=ColorRange.MPEG,
-            interpolation=_EXACT_CONVERSION,
+            interpolation=EXACT_CONVERSION,
         )
         frame.pts = self._frames_written
         self._frames_written += 1

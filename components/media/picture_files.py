@@ -38,8 +38,8 @@ _READERS: tuple[Callable[[BinaryIO], Image.Image], ...] = (
     GifImagePlugin.GifImageFile,
     PpmImagePlugin.PpmImageFile,
 )
-_HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1"}
-_AVIF_BRANDS = {b"avif", b"avis", b"mif1", b"msf1"}
+HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1"}
+AVIF_BRANDS = {b"avif", b"avis", b"mif1", b"msf1"}
 _ANOTHER_FORMAT = (SyntaxError, IndexError, TypeError, struct.error)
 
 
@@ -51,8 +51,8 @@ def open_picture(file: BinaryIO) -> Image.Image | None:
     brand = opening[8:12] if opening[4:8] == b"ftyp" else None
     readers: list[Callable[[BinaryIO], Image.Image]] = [
         *([WebPImagePlugin.WebPImageFile] if opening[8:12] == b"WEBP" else []),
-        *([_open_avif] if brand in _AVIF_BRANDS else []),
-        *([pillow_heif.HeifImageFile] if brand in _HEIF_BRANDS else []),
+        *([_open_avif] if brand in AVIF_BRANDS else []),
+        *([pillow_heif.HeifImageFile] if brand in HEIF_BRANDS else []),
         *_READERS,
     ]
     for reader in readers:

@@ -1,6 +1,6 @@
-"""The decoder's waveform, made as long as the picture and safe to encode."""
+"""A waveform, made as long as the picture and safe to encode."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from components.errors import NumericError
 from components.h3.geometry import FPS
+from components.media.resampling import resample
 
 _AUDIBLE_CLIPPING = 1e-4  # of the samples
+_AAC_RATES = (7350, 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 64000, 88200, 96000)
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,12 @@ class Sound:
 
 
 def fit_sound(waveform: NDArray[np.float32], frames: int, sample_rate: int) -> Sound:
+    """The decoder's waveform, with a word on what is wrong with it."""
     if not np.isfinite(waveform).all():
         raise NumericError(
             "The decoded sound holds NaN or Inf. Check the audio decoder's weights, or try another seed."
         )
-    length = samples_in(frames, sample_rate)
-    kept = waveform[:, :length]
+    kept = waveform[:, : samples_in(frames, sample_rate)]
 
     warnings = []
     if (kept == kept[:, :1]).all():
@@ -37,10 +39,16 @@ def fit_sound(waveform: NDArray[np.float32], frames: int, sample_rate: int) -> S
             f"The sound is clipped: {clipped:.2%} of its samples are at full scale. Likely causes are too few steps, "
             "a schedule or adapter strength that does not suit the weights, or a prompt that asks for loud sound."
         )
+    return replace(carry_sound(kept, frames, sample_rate), warnings=tuple(warnings))
 
-    samples = np.zeros((2, length), np.float32)
+
+def carry_sound(waveform: NDArray[np.float32], frames: int, sample_rate: int) -> Sound:
+    """Any waveform, cut or padded with silence. It keeps its rate, or takes the next higher one that AAC has."""
+    rate = next((rate for rate in _AAC_RATES if rate >= sample_rate), _AAC_RATES[-1])
+    samples = np.zeros((2, samples_in(frames, rate)), np.float32)
+    kept = resample(waveform[:, : samples_in(frames, sample_rate)], sample_rate, rate)[:, : samples.shape[1]]
     samples[:, : kept.shape[1]] = kept.clip(-1, 1)
-    return Sound(samples, sample_rate, tuple(warnings))
+    return Sound(samples, rate, ())
 
 
 def samples_in(frames: int, sample_rate: int) -> int:

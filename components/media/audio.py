@@ -1,0 +1,57 @@
+"""A span of a user's sound file, or of a video's sound track."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import cast
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from components.errors import RequestError
+from components.media.container import damaged, decode_from
+from components.media.probe import SoundFile
+
+_RUN_UP = Fraction(1, 2)  # seconds: a decoder's first blocks after a seek are not yet right
+_JITTER = Fraction(1, 30)  # seconds: a timestamp that is further off marks a real gap
+
+
+def read_audio(sound: SoundFile, start: float, seconds: float) -> NDArray[np.float32]:
+    """Stereo at the file's own rate, (2, n). n is int(seconds * rate), or less if the sound ends first.
+
+    In a video, time counts from the first picture, and there is silence until the sound begins.
+    """
+    rate = sound.sample_rate
+    first = round(start * rate)
+    samples = np.zeros((2, max(0, min(int(seconds * rate), round((sound.duration + 1) * rate) - first))), np.float32)
+    end = 0
+    for position, block in _blocks(sound, Fraction(start)):
+        offset = position - first
+        kept = block[:, max(-offset, 0) : max(samples.shape[1] - offset, 0)]
+        samples[:, max(offset, 0) : max(offset, 0) + kept.shape[1]] = kept
+        if (end := max(end, offset + block.shape[1])) >= samples.shape[1]:
+            break
+    if not np.isfinite(samples).all():
+        raise damaged(sound.path, "its sound holds NaN or Inf")
+    return samples[:, :end]
+
+
+def _blocks(sound: SoundFile, start: Fraction) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    """Decoded blocks of one or two channels, each with the number of its first sample."""
+    origin = sound.start if sound.start is not None else next(decode_from(sound.path, sound.stream, None))[0]
+    position, converters = None, {}
+    for time, decoded in decode_from(sound.path, sound.stream, origin + start - _RUN_UP):
+        frame = cast(av.AudioFrame, decoded)
+        if frame.sample_rate != sound.sample_rate:
+            raise RequestError(f"{sound.path} changes its sample rate part of the way through. Export it again.")
+        stamped = round((time - origin) * sound.sample_rate)
+        if position is None or abs(stamped - position) > _JITTER * sound.sample_rate:
+            position = stamped
+        # Only towards integers does FFmpeg scale a downmix so that it cannot clip. It would make mono 3 dB quieter.
+        is_surround = frame.layout.nb_channels > 2
+        if (kind := (frame.format.name, frame.layout.name)) not in converters:
+            converters[kind] = av.AudioResampler("s32p", "stereo") if is_surround else av.AudioResampler("fltp")
+        for converted in converters[kind].resample(frame):
+            block = converted.to_ndarray().astype(np.float32) / np.float32(2**31 if is_surround else 1)
+            yield position, block
+            position += block.shape[1]

@@ -1,0 +1,99 @@
+"""Opening a user's video or sound file with FFmpeg, and decoding it from a given time on."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+from typing import cast
+
+import av
+from av.container import InputContainer
+from av.stream import Stream
+
+from components.errors import RequestError
+from components.media.inputs import open_regular
+
+# Playlists, concat lists and image sequences are formats to FFmpeg too, and would open further files or URLs.
+_ONE_FILE_ONLY = {
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mp3,aac,wav,w64,aiff,caf,flac",
+    "protocol_whitelist": "none",
+}
+
+
+@contextmanager
+def open_container(path: Path) -> Iterator[InputContainer]:
+    # Opened by its descriptor, the file has no name, so FFmpeg goes by its content.
+    with open_regular(path, "media") as named, os.fdopen(named.fileno(), "rb", closefd=False) as file:
+        try:
+            container = av.open(file, "r", container_options=dict(_ONE_FILE_ONLY), metadata_errors="replace")
+        except (av.FFmpegError, OSError) as error:
+            raise RequestError(
+                f"{path} is not a picture, video or sound in a known format, or its header is damaged. A playlist is "
+                "not followed. Give a JPEG, PNG or HEIC; an MP4, MOV, MKV or WebM; or an MP3, M4A, WAV, FLAC or Ogg."
+            ) from error
+        try:
+            with container:
+                yield container
+        except (av.FFmpegError, OSError) as error:
+            raise damaged(path, str(error.strerror)) from error
+
+
+def damaged(path: Path, cause: str) -> RequestError:
+    return RequestError(f"{path} is truncated or damaged ({cause}). Copy or export it again.")
+
+
+def tick_of(stream: Stream) -> Fraction:
+    return cast(Fraction, stream.time_base)
+
+
+def decode_from(
+    path: Path, index: int, time: Fraction | None
+) -> Iterator[tuple[Fraction, av.VideoFrame | av.AudioFrame]]:
+    """A stream's frames with their times, from one that starts no later than `time`, or else from the very first."""
+    # Formats without an index can land after the time that was asked for.
+    for target in [] if time is None else [time, time - 2, time - 15]:
+        with open_container(path) as container:
+            stream = container.streams[index]
+            if (tick := int(target / tick_of(stream))) <= (stream.start_time or 0):
+                break
+            if _has_only_decoding_times(container, stream) and cast(av.VideoStream, stream).has_b_frames:
+                break  # a seek drops frames, and with them the count
+            frames = timed_frames(path, container, stream)
+            try:
+                container.seek(tick, stream=stream)
+                first = next(frames, None)
+            except av.FFmpegError:
+                continue
+            if first and time is not None and first[0] <= time and getattr(first[1], "key_frame", True):
+                yield from chain([first], frames)
+                return
+    with open_container(path) as container:
+        yield from timed_frames(path, container, container.streams[index])
+
+
+def timed_frames(
+    path: Path, container: InputContainer, stream: Stream
+) -> Iterator[tuple[Fraction, av.VideoFrame | av.AudioFrame]]:
+    waiting: deque[int | None] = deque()
+    for packet in container.demux(stream):
+        if is_avi := _has_only_decoding_times(container, stream):
+            waiting.append(packet.dts)
+        for frame in cast(list[av.VideoFrame | av.AudioFrame], packet.decode()):
+            if (stamp := waiting.popleft() if is_avi and waiting else frame.pts) is None:
+                raise RequestError(f"{path} has frames without timestamps. Export it again as MP4.")
+            yield stamp * tick_of(stream), frame
+
+
+def packet_ends(container: InputContainer, stream: Stream, usual_length: Fraction) -> Iterator[Fraction]:
+    for packet in container.demux(stream):
+        stamp = packet.dts if _has_only_decoding_times(container, stream) else packet.pts
+        if stamp is not None and packet.size and not packet.is_discard:
+            yield stamp * tick_of(stream) + ((packet.duration or 0) * tick_of(stream) or usual_length)
+
+
+def _has_only_decoding_times(container: InputContainer, stream: Stream) -> bool:
+    """Then the n-th frame to be shown has the time of the n-th packet."""
+    return container.format.name == "avi" and stream.type == "video"
