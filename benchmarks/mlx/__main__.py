@@ -1,4 +1,4 @@
-"""Prints the tables of docs/apple-silicon.md. Needs 6 GiB of memory and 2 GiB of temporary disk space."""
+"""Prints the figures behind docs/apple-silicon.md. Needs 6 GiB of memory and 2 GiB of temporary disk space."""
 
 import os
 import sys
@@ -10,9 +10,10 @@ OPENBLAS = Path("/usr/lib/x86_64-linux-gnu/openblas-pthread/libopenblas.so.0")
 
 
 def main() -> None:
-    from benchmarks.mlx import memory, speed
+    from benchmarks.mlx import memory, sparse, speed
 
     print(*speed.compare(), "", sep="\n")
+    print(sparse.report(), "", sep="\n")
     print("| Peak memory | Measured, MiB | Predicted, MiB | Error |", "|---|---:|---:|---:|", sep="\n")
     with TemporaryDirectory() as name:
         on_disk = (measure(Path(name)) for measure in (memory.pipeline_stages, memory.text_encoder, memory.video_vae))

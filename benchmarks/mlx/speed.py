@@ -36,12 +36,15 @@ SHARED_NAMES = {
 Forward = Callable[[], mx.array]
 
 
-def compare() -> list[str]:
-    """At the real size on Metal, and at a size that a CPU can manage without it."""
+def workload() -> tuple[Hardware, Geometry]:
+    """The real size on Metal, and a size that a CPU can manage without it."""
     if mx.metal.is_available():
-        hardware, geometry = Hardware("mlx", "metal", "bfloat16"), Geometry(832, 480, 124)
-    else:
-        hardware, geometry = Hardware("mlx", "cpu", "float32"), Geometry(256, 192, 22)
+        return Hardware("mlx", "metal", "bfloat16"), Geometry(832, 480, 124)
+    return Hardware("mlx", "cpu", "float32"), Geometry(256, 192, 22)
+
+
+def compare() -> list[str]:
+    hardware, geometry = workload()
     ours, theirs, rows = _forwards(hardware, geometry)
     expected = theirs()
     distance = float(mx.linalg.norm(ours() - expected) / mx.linalg.norm(expected))

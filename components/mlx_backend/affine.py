@@ -11,7 +11,7 @@ import torch
 
 from components.backend import Weights
 from components.errors import RequestError
-from components.mlx_backend.arrays import DTYPES, Arrays, evaluated, from_torch, joined, to_torch
+from components.mlx_backend.arrays import DTYPES, Arrays, from_torch, joined, to_torch
 from components.mlx_backend.chunks import CHUNK_ROWS, CPU_DEQUANTIZED_WEIGHTS, even_chunks
 from components.mlx_backend.linear import Linear
 
@@ -54,13 +54,15 @@ class Affine:
 
     def _multiply(self, words: mx.array, scales: mx.array, biases: mx.array, x: mx.array) -> mx.array:
         if not self._dequantizes(len(x)):
-            return evaluated(mx.quantized_matmul(x, words, scales, biases, group_size=GROUP, bits=self.bits))
-        rows_at_once = len(words) if mx.default_device() == mx.gpu else CPU_DEQUANTIZED_WEIGHTS // x.shape[1]
-        matrices = (
-            mx.dequantize(words[rows], scales[rows], biases[rows], group_size=GROUP, bits=self.bits)
-            for rows in even_chunks(len(words), rows_at_once)
-        )
-        return joined((x @ matrix.T for matrix in matrices), axis=1)
+            return mx.quantized_matmul(x, words, scales, biases, group_size=GROUP, bits=self.bits)
+
+        def product(rows: slice) -> mx.array:
+            return x @ mx.dequantize(words[rows], scales[rows], biases[rows], group_size=GROUP, bits=self.bits).T
+
+        rows_at_once = CPU_DEQUANTIZED_WEIGHTS // x.shape[1]
+        if mx.default_device() == mx.gpu or len(words) <= rows_at_once:
+            return product(slice(None))
+        return joined(map(product, even_chunks(len(words), rows_at_once)), axis=1)
 
     def _dequantizes(self, rows: int) -> bool:
         return self.dequantize_from_rows is not None and rows >= self.dequantize_from_rows

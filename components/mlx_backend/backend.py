@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 import mlx.core as mx
@@ -10,6 +10,7 @@ import numpy as np
 
 from components.backend import Weights
 from components.errors import ResourceError
+from components.h3.attention import AttentionPolicy
 from components.h3.config import TransformerConfig
 from components.h3.layout import Floats
 from components.hardware import Device, Hardware, Holding
@@ -21,6 +22,7 @@ from components.mlx_backend.picture_encoder import picture_encoder
 from components.mlx_backend.text_encoder import TextEncoder, VisionTower
 from components.mlx_backend.tiny_decoder import TinyVideoDecoder
 from components.mlx_backend.transformer import Transformer
+from components.mlx_backend.trials import trials
 from components.mlx_backend.video_decoder import VideoDecoder
 from components.tracking.memory import host_memory_limit
 from components.weights.formats.header import Part
@@ -62,6 +64,9 @@ class MlxBackend:
 
     def advice_for(self, error: Exception) -> str | None:
         return watchdog_advice(error)
+
+    def trials(self, weight_format: MlxFormat, policy: AttentionPolicy) -> Iterator[tuple[str, Callable[[], str]]]:
+        return trials(self.hardware, self.device, weight_format, policy)
 
     def unquantized(self) -> Unquantized:
         return Unquantized(self.hardware.dtype)

@@ -1,15 +1,21 @@
 """How much work MLX is given at once.
 
 MLX allocates ahead of the device, so nearly every intermediate of one evaluation is alive at the same time. Memory is
-bounded only by evaluating in pieces. Short pieces also keep clear of macOS's watchdog for long GPU commands.
+bounded only by evaluating in pieces.
 """
 
 import math
 from itertools import pairwise
 
 CHUNK_ROWS = 4096
-GATHER_BYTES = 768 << 20  # the keys and values that sparse attention copies for one call
+GATHER_BYTES = 384 << 20  # the keys and values that sparse attention copies for one call; two calls overlap
+SPARE_BYTES = 256 << 20
 CPU_DEQUANTIZED_WEIGHTS = 1 << 18  # without Metal's kernel, `mx.dequantize` spends several words on every bit
+
+
+def unpaced_bytes(rows: int, inner: int, item_bytes: int) -> int:
+    """What a block may allocate before it has to wait: attention's inputs and output, and some intermediates."""
+    return 5 * rows * inner * item_bytes + SPARE_BYTES
 
 
 def even_chunks(count: int, limit: int) -> list[slice]:

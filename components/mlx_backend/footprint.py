@@ -8,7 +8,7 @@ import math
 from components.h3.config import TransformerConfig
 from components.h3.decoding import TILE_LATENTS, WINDOW_LATENTS, tile_spans
 from components.h3.geometry import PIXELS_PER_LATENT, Geometry
-from components.mlx_backend.chunks import GATHER_BYTES, longest_chunk
+from components.mlx_backend.chunks import GATHER_BYTES, longest_chunk, unpaced_bytes
 
 FLOAT32_BYTES = 4
 TINY_DECODER_WEIGHTS = 9_900_000
@@ -20,16 +20,19 @@ def activation_bytes(config: TransformerConfig, rows: int, item_bytes: int, quan
     attention_inputs = rows * inner * (4 if config.gated else 3)
 
     projecting = attention_inputs + chunk * (hidden + 4 * inner)
-    joining = 2 * attention_inputs
+    joining = attention_inputs + 2 * rows * inner
     attending = attention_inputs + rows * inner
     if config.gated:  # a head's tiles read about a quarter of all keys and values each
-        attending += min(GATHER_BYTES // item_bytes, 3 * rows**2 // 2)
+        attending += min(2 * GATHER_BYTES // item_bytes, 3 * rows**2 // 2)
     if not on_metal:  # the CPU copies its operands and builds the scores, under VSA for the prefix only
-        attending += (min(chunk, rows // 8) if config.gated else chunk) * (5 * inner + config.heads * rows)
+        attending += min(2 * chunk, rows // 8 if config.gated else rows) * (5 * inner + config.heads * rows)
     feeding = rows * (hidden + inner) + chunk * (2 * hidden + 3 * ffn)
-    if quantized:  # Metal dequantizes a whole matrix; the CPU multiplies by slices of it, and joins the products
-        feeding += 2 * ffn * hidden if on_metal else chunk * ffn
-    return (rows * hidden + max(projecting, joining, attending, feeding)) * item_bytes
+    # Metal dequantizes a whole matrix; the CPU multiplies by slices of it, and joins the products.
+    dequantizing = (2 * ffn * hidden if on_metal else chunk * ffn) if quantized else 0
+    paced = max(projecting, joining, attending, feeding + dequantizing) * item_bytes
+    # Work is queued freely until one product passes the ceiling. A small block never reaches it.
+    at_ceiling = unpaced_bytes(rows, inner, item_bytes) + (2 * chunk * ffn + dequantizing) * item_bytes
+    return rows * hidden * item_bytes + max(paced, min(at_ceiling, 5 * paced // 2))
 
 
 def text_encoder_bytes(layer_weights: int, vision_weights: int, tokens: int, item_bytes: int) -> int:

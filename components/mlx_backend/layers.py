@@ -1,6 +1,7 @@
 """A stack of layers whose weights are in memory for good, for one stage, or one layer at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 import mlx.core as mx
@@ -9,36 +10,52 @@ from components.backend import Tick
 from components.hardware import Holding
 
 Layer = TypeVar("Layer")
+Source = TypeVar("Source")
 
 
-class Layers(Generic[Layer]):
-    """Indexing gives a layer. A streamed one is read for that use, and freed when the caller lets go of it."""
+class Layers(Generic[Source, Layer]):
+    """Iterating gives each layer in turn. A streamed one is freed when the caller lets go of it.
 
-    def __init__(self, names: Sequence[str], load: Callable[[str], Layer], holding: Holding) -> None:
-        self.names, self.load, self.placement = names, load, holding.placement
-        self.held: dict[str, Layer] = {}
+    `read` runs one layer ahead on another thread, and must not use MLX. `build` makes the layer from its result.
+    """
+
+    def __init__(
+        self, names: Sequence[str], read: Callable[[str], Source], build: Callable[[Source], Layer], holding: Holding
+    ) -> None:
+        self.names, self.read, self.build = names, read, build
+        self.kept = holding.kept_layers(len(names))
+        self.held_in_stage = self.kept if holding.placement == "streamed" else len(names)
+        self.held: list[Layer] = []
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def __getitem__(self, index: int) -> Layer:
-        name = self.names[index]
-        if self.placement == "streamed":
-            return self.load(name)
-        if name not in self.held:
-            self.held[name] = self.load(name)
-        return self.held[name]
+    def __iter__(self) -> Iterator[Layer]:
+        first = len(self.held)
+        with ThreadPoolExecutor(1, "read-ahead") as reader:
+            pending = [reader.submit(self.read, name) for name in self.names[first : first + 1]]
+
+            def take(index: int) -> Layer:
+                layer = self.build(pending.pop().result())
+                pending.extend(reader.submit(self.read, name) for name in self.names[index + 1 : index + 2])
+                if index == len(self.held) < self.held_in_stage:
+                    self.held.append(layer)
+                return layer
+
+            yield from self.held[:first]
+            yield from map(take, range(first, len(self)))
 
     def occupy(self, tick: Tick = lambda done, total: None) -> None:
-        if self.placement != "streamed":
-            for done, _ in enumerate(map(self.__getitem__, range(len(self))), 1):
-                tick(done, len(self))
+        self._hold(self.held_in_stage, tick)
 
     def preload(self) -> None:
-        if self.placement == "resident":
-            self.occupy()
+        self._hold(self.kept, lambda done, total: None)
 
     def release(self) -> None:
-        if self.placement != "resident":
-            self.held.clear()
+        del self.held[self.kept :]
         mx.clear_cache()
+
+    def _hold(self, count: int, tick: Tick) -> None:
+        for name in self.names[len(self.held) : count]:
+            self.held.append(self.build(self.read(name)))
+            tick(len(self.held), count)

@@ -1,7 +1,4 @@
-"""Linear layers over unquantized weights, and the run-time adapter branch that any layer can carry.
-
-Every format evaluates its products at once, which frees what led up to them.
-"""
+"""Linear layers over unquantized weights, and the run-time adapter branch that any layer can carry."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,7 +34,7 @@ class Unquantized:
         return parts["weight"].float()
 
     def linear(self, parts: Arrays) -> Linear:
-        return lambda x: evaluated(x @ parts["weight"].T)
+        return lambda x: x @ parts["weight"].T
 
 
 @dataclass(frozen=True)

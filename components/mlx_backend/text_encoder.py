@@ -17,7 +17,7 @@ from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
 from components.hardware import Holding
 from components.mlx_backend.arrays import evaluated, from_torch, to_torch
 from components.mlx_backend.layers import Layers
-from components.mlx_backend.modules import eager, load, reading_config, released_shapes, require
+from components.mlx_backend.modules import eager, load, read_array, reading_config, released_shapes, require
 from components.tracking.memory import trim_host_memory
 from components.weights.formats.header import Part
 from components.weights.formats.part_reader import read_rows
@@ -37,9 +37,13 @@ class TextEncoder:
             require(part, released_shapes(layer, prefix))
         self.part, self.vocabulary, self.dtype = part, config.vocab_size, dtype
         self.rotary: Qwen3VLRotaryEmbedding = layer.self_attn.rotary_emb
-        self.layers = Layers(
-            LAYERS, lambda prefix: load(Qwen3VLDecoderLayer(config, 0), part, prefix, lambda _: dtype), holding
-        )
+        self.is_resident = holding.placement == "resident"
+        self.table: mx.array | None = None
+
+        def load_layer(prefix: str) -> Qwen3VLDecoderLayer:
+            return load(Qwen3VLDecoderLayer(config, 0), part, prefix, lambda _: dtype)
+
+        self.layers = Layers(LAYERS, lambda prefix: prefix, load_layer, holding)  # `load` reads a tensor at a time
 
     def encode(self, tokens: PromptTokens, seen: Seen | None, tick: Tick) -> torch.Tensor:
         x, picture_rows = self._embed(tokens.ids), mx.array(tokens.picture_rows, mx.int32)
@@ -51,18 +55,24 @@ class TextEncoder:
         # Without the angles, a layer on a Mac would launch a custom Metal kernel, even on the CPU device.
         angles = self.rotary(x, mx.array(tokens.positions[:, None], mx.int32))
         causal: Any = "causal"  # the layer's annotation omits the strings that MLX accepts
+        layers = iter(self.layers)  # a loop variable would keep one layer in memory while the next is read
         for index in range(len(self.layers)):
-            x = evaluated(self.layers[index](x[None], causal, position_embeddings=angles)[0])
+            x = evaluated(next(layers)(x[None], causal, position_embeddings=angles)[0])
             if index < len(deepstack):
                 x[picture_rows] += deepstack[index]
             tick(index + 1, len(self.layers))
         return to_torch(x)
 
     def preload(self) -> None:
+        self._keep_table()
         self.layers.preload()
 
     def release(self) -> None:
         self.layers.release()
+
+    def _keep_table(self) -> None:
+        if self.is_resident and self.table is None:
+            self.table = read_array(self.part, EMBEDDINGS, self.dtype)
 
     def _embed(self, ids: Indices) -> mx.array:
         if ids.max() >= self.vocabulary:
@@ -70,6 +80,9 @@ class TextEncoder:
                 f"The tokenizer gave token {ids.max()}, but the text encoder knows only {self.vocabulary}. "
                 "Take both from one model."
             )
+        self._keep_table()
+        if self.table is not None:
+            return self.table[mx.array(ids, mx.int32)]
         distinct, places = np.unique(ids, return_inverse=True)
         return from_torch(read_rows(self.part, EMBEDDINGS, distinct)).astype(self.dtype)[mx.array(places, mx.int32)]
 

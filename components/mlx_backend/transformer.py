@@ -17,9 +17,10 @@ from components.mlx_backend import passes
 from components.mlx_backend.arrays import DTYPES, Arrays, evaluated, from_torch, joined, to_device
 from components.mlx_backend.attention.dense import Attention, DenseAttention
 from components.mlx_backend.attention.trained import TrainedAttention
-from components.mlx_backend.chunks import longest_chunk, row_chunks
+from components.mlx_backend.chunks import longest_chunk, row_chunks, unpaced_bytes
 from components.mlx_backend.layers import Layers
 from components.mlx_backend.linear import MlxFormat, build_linear
+from components.mlx_backend.pace import Pace
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,12 @@ class Sequence:
     cos: mx.array
     sin: mx.array
     attention: Attention
+    pace: Pace
 
     @staticmethod
-    def of(slots: Indices, angles: Floats, attention: Attention) -> "Sequence":
+    def of(slots: Indices, angles: Floats, attention: Attention, pace: Pace) -> "Sequence":
         cos, sin = (mx.array(turn(angles[:, None])) for turn in (np.cos, np.sin))
-        return Sequence(mx.array(slots, mx.int32), cos, sin, attention)
+        return Sequence(mx.array(slots, mx.int32), cos, sin, attention, pace)
 
 
 @dataclass(frozen=True)
@@ -63,36 +65,39 @@ class Block:
 
     def __call__(self, x: mx.array, modulation: mx.array, sequence: Sequence, step: int, index: int) -> mx.array:
         """`modulation` is float32 [slots, 6, hidden]. Only attention sees more than a chunk of rows at once."""
+        pace = sequence.pace
+        pace.allow(unpaced_bytes(len(x), self.config.inner, x.itemsize))
         first = Modulation.of(modulation[:, :3], self.norm1, x.dtype)
         second = Modulation.of(modulation[:, 3:], self.norm2, x.dtype)
         attended = sequence.attention(*self._attention_inputs(x, first, sequence), step, index)
 
         def finish(rows: slice) -> mx.array:
             slots = sequence.slots[rows]
-            y = passes.gated_add(x[rows], self.out(attended[rows].flatten(1)), first.gate, slots)
+            y = passes.gated_add(x[rows], pace(self.out(attended[rows].flatten(1))), first.gate, slots)
             h = passes.norm_modulate(y, second.scale, second.shift, slots, self.config.norm_eps)
-            return passes.gated_add(y, self.fc2(passes.swiglu(self.fc1(h))), second.gate, slots)
+            return passes.gated_add(y, self.fc2(passes.swiglu(pace(self.fc1(h)))), second.gate, slots)
 
-        return joined(map(finish, row_chunks(len(x))))
+        return evaluated(pace.joined(map(finish, row_chunks(len(x)))))
 
     def _attention_inputs(
         self, x: mx.array, modulation: Modulation, sequence: Sequence
     ) -> tuple[mx.array, mx.array, mx.array, mx.array | None]:
-        config = self.config
+        config, pace = self.config, sequence.pace
 
         def project(rows: slice) -> list[mx.array]:
             h = passes.norm_modulate(x[rows], modulation.scale, modulation.shift, sequence.slots[rows], config.norm_eps)
-            q, k, v = mx.split(self.qkv(h).reshape(len(h), -1, config.head_dim), 3, axis=1)
+            q, k, v = mx.split(pace(self.qkv(h)).reshape(len(h), -1, config.head_dim), 3, axis=1)
             cos, sin = sequence.cos[rows], sequence.sin[rows]
             return [
-                evaluated(passes.norm_rotate(q, self.q_norm, cos, sin, config.qk_norm_eps)),
-                evaluated(passes.norm_rotate(k, self.k_norm, cos, sin, config.qk_norm_eps)),
+                passes.norm_rotate(q, self.q_norm, cos, sin, config.qk_norm_eps),
+                passes.norm_rotate(k, self.k_norm, cos, sin, config.qk_norm_eps),
                 mx.contiguous(v),  # a view would keep the whole product alive
                 *([] if self.gate is None else [self.gate(h).reshape(v.shape)]),
             ]
 
-        chunks = [evaluated(project(rows)) for rows in row_chunks(len(x))]
-        q, k, v, *gate = (joined(pieces) for pieces in zip(*chunks, strict=True))
+        chunks = [pace(project(rows)) for rows in row_chunks(len(x))]
+        # Taken out of their lists, so that each input's chunks are freed once they are joined.
+        q, k, v, *gate = (pace(mx.concatenate([chunk.pop(0) for chunk in chunks])) for _ in range(len(chunks[0])))
         return q, k, v, gate[0] if gate else None
 
 
@@ -109,11 +114,11 @@ class Transformer:
         self.dtype = dtype = DTYPES[hardware.dtype]
         self.shared = to_device(read_unit(SHARED_UNIT))
 
-        def load(unit: str) -> Block:
-            return Block(to_device(read_unit(unit)), weight_format, config, dtype)
+        def build(weights: Weights) -> Block:
+            return Block(to_device(weights), weight_format, config, dtype)
 
-        self.refiner = Layers(config.refiner_units, load, holding)
-        self.blocks = Layers(config.block_units, load, holding)
+        self.refiner = Layers(config.refiner_units, read_unit, build, holding)
+        self.blocks = Layers(config.block_units, read_unit, build, holding)
 
     def occupy(self, tick: Tick) -> None:
         self.refiner.occupy()
@@ -144,8 +149,9 @@ class Predictor:
 
     def __init__(self, model: Transformer, conditioning: Conditioning) -> None:
         self.model, self.layout, self.modulation = model, conditioning.layout, conditioning.modulation
-        attention = _attention(conditioning.attention, self.layout)
-        self.sequence = Sequence.of(self.layout.slots(), self.layout.rotary_angles(model.config), attention)
+        pace = Pace()
+        attention = _attention(conditioning.attention, self.layout, pace)
+        self.sequence = Sequence.of(self.layout.slots(), self.layout.rotary_angles(model.config), attention, pace)
         self.fixed_rows = [self._refine(model.embed("text_in", from_torch(conditioning.text)))]
         self.fixed_rows += [evaluated(model.embed(input_layer(rows), mx.array(rows))) for rows in conditioning.given]
 
@@ -153,9 +159,9 @@ class Predictor:
         return joined([*self.fixed_rows, self.model.embed("audio_in", audio), self.model.embed("video_in", video)])
 
     def blocks(self, x: mx.array, step: int) -> Iterator[mx.array]:
-        for index in range(len(self.model.blocks)):
+        for index, block in enumerate(self.model.blocks):
             modulation = from_torch(self.modulation.blocks[step, index].float())
-            x = self.model.blocks[index](x, modulation, self.sequence, step, index)
+            x = block(x, modulation, self.sequence, step, index)
             yield x
 
     def heads(self, x: mx.array, step: int) -> tuple[mx.array, mx.array]:
@@ -182,9 +188,10 @@ class Predictor:
         identity = mx.zeros((1, 6, model.config.hidden))
         identity[:, 2::3] = 1
         angles = np.zeros((rows, 3 * model.config.rope_freqs), np.float32)
-        sequence = Sequence.of(np.zeros(rows, np.int64), angles, DenseAttention())
-        for index in range(len(model.refiner)):
-            text = model.refiner[index](text, identity, sequence, 0, index)
+        pace = self.sequence.pace
+        sequence = Sequence.of(np.zeros(rows, np.int64), angles, DenseAttention(pace), pace)
+        for index, block in enumerate(model.refiner):
+            text = block(text, identity, sequence, 0, index)
         return evaluated(model.normalize("refiner_norm", text).astype(model.dtype))
 
     def _head(self, name: str, x: mx.array, modulation: mx.array) -> mx.array:
@@ -193,7 +200,9 @@ class Predictor:
         return joined(self.model.project(name, rows * (1 + scale) + shift) for rows in normalized)
 
 
-def _attention(policy: AttentionPolicy, layout: Layout) -> Attention:
+def _attention(policy: AttentionPolicy, layout: Layout, pace: Pace) -> Attention:
     if isinstance(policy, Sol):
         raise RequestError("vsa=sol runs only on the torch back end. Use vsa=auto.")
-    return TrainedAttention(policy, trained_tiles(layout)) if isinstance(policy, Trained) else DenseAttention()
+    if isinstance(policy, Trained):
+        return TrainedAttention(policy, trained_tiles(layout), pace)
+    return DenseAttention(pace)

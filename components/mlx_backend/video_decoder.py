@@ -1,8 +1,7 @@
 """The video VAE's decoder, from mlx-vlm's modules: one chunk of 17 frames at a time, and one layer at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import count
 
 import mlx.core as mx
@@ -34,7 +33,10 @@ class VideoDecoder:
             config = MiniMaxH3VideoVAEConfig.from_dict(part.config)
             whole = MiniMaxH3VideoVAE(config)
         require(part, released_shapes(whole.decoder, "decoder."))
-        self.part, self.config, self.dtype = part, config, dtype
+        self.dtype = dtype
+        self.around_layers = MiniMaxH3VideoVAE(replace(config, decoder_num_layers=0))  # small, and so always held
+        load(self.around_layers.post_quant_conv, part, "post_quant_conv.")
+        load(self.around_layers.decoder, part, "decoder.")
 
         def load_layer(prefix: str) -> MiniMaxH3VideoTransformerBlock:
             heads, head_dim = config.decoder_num_attention_heads, config.decoder_attention_head_dim
@@ -44,12 +46,20 @@ class VideoDecoder:
             return load(layer, part, prefix, lambda name: dtype if ".attn." in name or ".ff." in name else mx.float32)
 
         prefixes = [f"decoder.transformer_blocks.{index}." for index in range(config.decoder_num_layers)]
-        self.layers = Layers(prefixes, load_layer, holding)
+        self.layers = Layers(prefixes, lambda prefix: prefix, load_layer, holding)  # `load` reads a tensor at a time
 
     def decode(self, latents: Floats, tick: Tick) -> Iterator[NDArray[np.uint8]]:
         windows, tiling = chunk_windows(latents.shape[1]), Tiling(*latents.shape[2:])
         done = count(1)
-        vae = self._around_layers(lambda: tick(next(done), len(windows) * len(self.layers)))
+
+        def run_layers(tiles: mx.array, rotary: Rotary) -> mx.array:
+            for layer in self.layers:
+                tiles = self._run_layer(layer, tiles, rotary)
+                tick(next(done), len(windows) * len(self.layers))
+            return tiles
+
+        vae = self.around_layers
+        vae.decoder["transformer_blocks"] = [run_layers]
         trailing = None
         for window in windows:
             own, next_trailing = _decode_window(vae, mx.array(latents[None, :, window]), tiling)
@@ -70,28 +80,15 @@ class VideoDecoder:
     def release(self) -> None:
         self.layers.release()
 
-    def _around_layers(self, after_layer: Callable[[], None]) -> MiniMaxH3VideoVAE:
-        """mlx-vlm's decoder, with each of its layers replaced by a call to ours."""
-        vae = MiniMaxH3VideoVAE(replace(self.config, decoder_num_layers=0))
-        load(vae.post_quant_conv, self.part, "post_quant_conv.")
-        load(vae.decoder, self.part, "decoder.")
-        vae.decoder["transformer_blocks"] = [
-            partial(self._run_layer, index, after_layer) for index in range(len(self.layers))
-        ]
-        return vae
-
-    def _run_layer(self, index: int, after_layer: Callable[[], None], tiles: mx.array, rotary: Rotary) -> mx.array:
+    def _run_layer(self, layer: MiniMaxH3VideoTransformerBlock, tiles: mx.array, rotary: Rotary) -> mx.array:
         """All of a chunk's tiles pass through a layer before the next is needed, so streaming reads it once a chunk."""
-        layer = self.layers[index]
         shared_rotary = rotary[0][:1], rotary[1][:1]
 
         def run(x: mx.array) -> mx.array:
             x = x + layer.attn(layer.norm1(x).astype(self.dtype), shared_rotary) * layer.scale1
             return x + layer.ff(layer.norm2(x).astype(self.dtype)) * layer.scale2
 
-        tiles = joined(run(tiles[tile, None]) for tile in range(len(tiles)))
-        after_layer()
-        return tiles
+        return joined(run(tiles[tile, None]) for tile in range(len(tiles)))
 
 
 def _decode_window(vae: MiniMaxH3VideoVAE, latents: mx.array, tiling: Tiling) -> tuple[mx.array, mx.array]:

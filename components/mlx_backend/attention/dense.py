@@ -4,8 +4,8 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from components.mlx_backend.arrays import joined
 from components.mlx_backend.chunks import row_chunks
+from components.mlx_backend.pace import Pace
 
 
 class Attention(Protocol):
@@ -17,15 +17,18 @@ class Attention(Protocol):
 
 
 class DenseAttention:
+    def __init__(self, pace: Pace | None = None) -> None:
+        self.pace = pace or Pace()
+
     def name(self) -> str:
         return "mlx sdpa"
 
     def __call__(self, q: mx.array, k: mx.array, v: mx.array, gate: mx.array | None, step: int, block: int) -> mx.array:
-        return attend(q, k, v)
+        return attend(q, k, v, self.pace)
 
 
-def attend(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-    return joined(_fused(q[rows], k, v) for rows in row_chunks(len(q)))
+def attend(q: mx.array, k: mx.array, v: mx.array, pace: Pace) -> mx.array:
+    return pace.joined(_fused(q[rows], k, v) for rows in row_chunks(len(q)))
 
 
 def _fused(q: mx.array, k: mx.array, v: mx.array) -> mx.array:

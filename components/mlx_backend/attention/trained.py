@@ -9,14 +9,14 @@ import numpy as np
 from components.h3.attention import Trained
 from components.h3.tiles import TILE_ROWS, Tiles
 from components.mlx_backend import passes
-from components.mlx_backend.arrays import joined
 from components.mlx_backend.attention.dense import attend
 from components.mlx_backend.chunks import GATHER_BYTES, even_chunks
+from components.mlx_backend.pace import Pace, queued
 
 
 class TrainedAttention:
-    def __init__(self, policy: Trained, tiles: Tiles) -> None:
-        self.policy, self.prefix = policy, tiles.prefix
+    def __init__(self, policy: Trained, tiles: Tiles, pace: Pace | None = None) -> None:
+        self.policy, self.prefix, self.pace = policy, tiles.prefix, pace or Pace()
         self.prefix_rows = int(tiles.starts[tiles.prefix])
         self.kept = policy.kept_tiles(tiles.video)
         self.keeps_all = self.kept == tiles.video
@@ -35,20 +35,22 @@ class TrainedAttention:
 
     def __call__(self, q: mx.array, k: mx.array, v: mx.array, gate: mx.array | None, step: int, block: int) -> mx.array:
         is_dense = self.keeps_all or self.policy.is_dense(step, block)
-        dense = attend(q if is_dense else q[: self.prefix_rows], k, v)
+        dense = attend(q if is_dense else q[: self.prefix_rows], k, v, self.pace)
+        heads, head_dim = q.shape[1:]
 
         def one_head(head: int) -> mx.array:
-            q_tiles, k_tiles, v_tiles = (x[:, head][self.tile_rows] for x in (q, k, v))
-            scores = self._means(q_tiles) @ self._means(k_tiles).T * q.shape[-1] ** -0.5
+            places = self.tile_rows * heads + head  # Metal's fast gather needs a contiguous matrix, not a head's view
+            q_tiles, k_tiles, v_tiles = (x.reshape(-1, head_dim)[places] for x in (q, k, v))
+            scores = self._means(q_tiles) @ self._means(k_tiles).T * head_dim**-0.5
             output = dense[:, head]
             if not is_dense:
                 output = mx.concatenate([output, self._attend_video(q_tiles, k_tiles, v_tiles, self._choose(scores))])
             if gate is not None:
                 summary = (mx.softmax(scores, axis=-1) @ self._means(v_tiles)).astype(q.dtype)
                 output = passes.gated_add(output, gate[:, head], summary, self.tile_of_row)
-            return output[:, None]
+            return (self.pace if is_dense else queued)(output[:, None])
 
-        return joined(map(one_head, range(q.shape[1])), axis=1)
+        return queued(mx.concatenate([one_head(head) for head in range(heads)], axis=1))
 
     def _means(self, tiles: mx.array) -> mx.array:
         return (self.mean_weights @ tiles.astype(mx.float32))[:, 0]
@@ -71,7 +73,7 @@ class TrainedAttention:
             )
 
         tiles_at_once = max(1, GATHER_BYTES // (2 * chosen.shape[1] * k_tiles[0].nbytes))
-        padded = joined(map(attend_chunk, even_chunks(len(chosen), tiles_at_once)))
+        padded = self.pace.joined(map(attend_chunk, even_chunks(len(chosen), tiles_at_once)))
         return padded.reshape(-1, head_dim)[self.real_video_places]
 
 

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,6 +78,14 @@ def test_placements_agree(backend, part_of, qwen, monkeypatch, placement, layer_
         assert torch.equal(encoder.encode(tokens, None, lambda done, total: None), first)
         encoder.release()
     assert len(loaded) == layer_reads
+
+
+def test_a_resident_encoder_opens_no_file_once_it_is_loaded(backend, part_of, qwen, monkeypatch):
+    tokens, encoder = prompt(qwen, 0), backend.text_encoder(part_of("text_encoder"), Holding("resident"))
+    encoder.preload()
+    with monkeypatch.context() as warm:
+        warm.delattr(Path, "open")
+        assert len(encoder.encode(tokens, None, lambda done, total: None)) == len(tokens.ids)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio
+from mlx.nn import Module
 
 from components.errors import NumericError, RequestError
 from components.h3 import decoding
@@ -81,6 +83,17 @@ def test_a_bfloat16_run_decodes_in_float16_which_is_closer(make_backend, part_of
 def test_video_placements_agree(backend, decode, placement):
     latents = noise(24, 12, 2, 2)
     np.testing.assert_equal(decode(backend, latents, placement), decode(backend, latents, "staged"))
+
+
+def test_a_warm_decoder_builds_no_module_and_opens_no_file(backend, part_of, monkeypatch):
+    latents, decoder = noise(24, 7, 2, 2), backend.video_decoder(part_of("vae"), Holding("resident"))
+    first = list(decoder.decode(latents, lambda *_: None))
+    decoder.release()
+    with monkeypatch.context() as warm:
+        warm.delattr(Path, "open")
+        warm.setattr(Module, "__init__", None)
+        second = list(decoder.decode(latents, lambda *_: None))
+    np.testing.assert_equal(second, first)
 
 
 def test_video_that_is_not_finite_is_an_error(backend, decode):
