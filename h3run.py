@@ -7,14 +7,17 @@ This module is the whole public Python surface. The packages `pipelines` and `co
 """
 
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-__all__ = ["RenderError", "Result", "render"]
+__all__ = ["RenderError", "Result", "Session", "render"]
 
 _PathLike = str | os.PathLike[str]
+_OnProgress = Callable[[dict[str, Any]], object]
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,48 @@ class Result:
 
 
 class RenderError(Exception):
-    """`kind` is `request`, `resource`, `numeric` or `bug`. `record` is None if the settings themselves were wrong."""
+    """`kind` is `request`, `resource`, `numeric`, `cancelled` or `bug`. `record` is None if no job was started."""
 
     def __init__(self, message: str, kind: str = "bug", record: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.kind, self.record = kind, record
+
+
+class Session:
+    """Keeps the weights loaded from its first render until it is closed. `settings` are every render's defaults."""
+
+    def __init__(self, settings: Mapping[str, object] | None = None, config_dir: _PathLike | None = None) -> None:
+        from pipelines.drivers.library import Library
+
+        self._settings, self._config_dir, self._library = dict(settings or {}), config_dir, Library()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the weights. A later render loads them again."""
+        self._library.close()
+
+    def render(
+        self,
+        prompt: str | None = None,
+        *,
+        first_frame: _PathLike | None = None,
+        last_frame: _PathLike | None = None,
+        output_dir: _PathLike | None = None,
+        settings: Mapping[str, object] | None = None,
+        on_progress: _OnProgress | None = None,
+        cancel: threading.Event | None = None,
+        config_dir: _PathLike | None = None,
+    ) -> Result:
+        """As `h3run.render`. Choosing another option of a group sets aside the session's values for that group."""
+        given = {"prompt": prompt, "first_frame": first_frame, "last_frame": last_frame, "output_dir": output_dir}
+        own = {**(settings or {})} | {key: value for key, value in given.items() if value is not None}
+        record = dict(self._library.render(self._settings, own, config_dir or self._config_dir, on_progress, cancel))
+        return _result(record)
 
 
 def render(
@@ -39,31 +79,37 @@ def render(
     last_frame: _PathLike | None = None,
     output_dir: _PathLike | None = None,
     settings: Mapping[str, object] | None = None,
+    on_progress: _OnProgress | None = None,
+    cancel: threading.Event | None = None,
+    config_dir: _PathLike | None = None,
 ) -> Result:
-    """Run one job, as the command line does. Call it from one thread at a time.
+    """Run one job, as the command line does. Calls from several threads take turns.
 
     `settings` takes the command line's groups and dotted keys, with Python values. Nothing is printed unless it sets
-    `progress`. With `"keep_loaded": True` the weights stay in memory for the next call.
+    `progress`. `on_progress` gets the events of `progress=json`, and setting `cancel` stops the job.
     """
-    from components.errors import H3Error
-    from pipelines.configuration.composer import Composer
-    from pipelines.configuration.overrides import to_override
-    from pipelines.configuration.saved import with_replay
-    from pipelines.job import Job
-    from pipelines.run_folder import chosen_folder
-    from pipelines.terminal import open_progress
+    return _passing_session().render(
+        prompt,
+        first_frame=first_frame,
+        last_frame=last_frame,
+        output_dir=output_dir,
+        settings=settings,
+        on_progress=on_progress,
+        cancel=cancel,
+        config_dir=config_dir,
+    )
 
-    given = {"prompt": prompt, "first_frame": first_frame, "last_frame": last_frame, "output_dir": output_dir}
-    values = {"progress": "none", **(settings or {})} | {
-        key: value for key, value in given.items() if value is not None
-    }
-    try:
-        typed = Composer().settings(with_replay([to_override(key, value) for key, value in values.items()]))
-    except H3Error as error:
-        raise RenderError(str(error), error.kind) from None
-    folder = chosen_folder(typed.run.output_dir)
-    with open_progress(typed.run.progress) as progress:
-        record = Job(typed, folder, progress).run()
+
+@cache
+def _passing_session() -> Session:
+    """Where `keep_loaded` leaves the weights for the next call of `render`."""
+    session = Session()
+    session._library.keep_only_on_request()
+    return session
+
+
+def _result(record: dict[str, Any]) -> Result:
     if failure := record["error"]:
-        raise RenderError(failure.get("traceback", "") + failure["message"], failure["kind"], record)
-    return Result(Path(record["video_path"]) if record["video_path"] else None, folder, record)
+        message = failure.get("traceback", "") + failure["message"]
+        raise RenderError(message, failure["kind"], record if "seconds" in record else None)
+    return Result(Path(record["video_path"]) if record["video_path"] else None, Path(record["output_dir"]), record)

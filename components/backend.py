@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -24,6 +23,16 @@ Array = Any  # a back end's own float32 array, which supports `+` and `*`
 Weights = dict[str, "Tensor"]
 Tick = Callable[[int, int], None]  # (done, total)
 Seen = tuple[Array, list[Array]]  # the pictures' embeddings, and what is added to them after each of the first layers
+
+
+class Reporter(Protocol):
+    """How long work tells its user of itself. A tick may raise, which cancels the work."""
+
+    def note(self, message: str) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+    def tick(self, done: int, total: int) -> None: ...
 
 
 class WeightFormat(Protocol):
@@ -74,8 +83,11 @@ class Predictor(Protocol):
         """The share of key blocks that Sol read exactly, if Sol ran."""
 
 
-def forward(predictor: Predictor, video: Array, audio: Array, step: int) -> tuple[Array, Array]:
-    (x,) = deque(predictor.blocks(predictor.embed(video, audio), step), maxlen=1)
+def forward(
+    predictor: Predictor, video: Array, audio: Array, step: int, after_block: Callable[[], None] = lambda: None
+) -> tuple[Array, Array]:
+    for x in predictor.blocks(predictor.embed(video, audio), step):  # noqa: B007
+        after_block()
     return predictor.heads(x, step)
 
 
@@ -84,20 +96,19 @@ def input_layer(rows: Floats) -> str:
     return "video_in" if rows.shape[1] == PATCH_WIDTH else "audio_in"
 
 
-class LargeModel(Protocol):
-    def preload(self) -> None:
-        """Read the weights that its holding keeps from one request to the next."""
-
+class Releasable(Protocol):
     def release(self) -> None:
         """Its stage is over: leave the device, unless it is resident. It stays usable."""
 
 
-class Transformer(Protocol):
+class LargeModel(Releasable, Protocol):
+    def preload(self) -> None:
+        """Read the weights that its holding keeps from one request to the next."""
+
+
+class Transformer(Releasable, Protocol):
     def occupy(self, tick: Tick) -> None:
         """Bring in the weights that its holding keeps on the device or on the host."""
-
-    def release(self) -> None:
-        """As for a `LargeModel`."""
 
     def warm_up(self, layout: Layout, attention: AttentionPolicy) -> None:
         """Compile and check any kernels that this request will use."""
@@ -113,6 +124,9 @@ class TextEncoder(LargeModel, Protocol):
 class VideoDecoder(LargeModel, Protocol):
     def decode(self, latents: Floats, tick: Tick) -> Iterator[NDArray[np.uint8]]:
         """[24, T, h, w] in the VAE's own scale, to successive chunks of [frames, height, width, 3]."""
+
+    def kernels(self) -> dict[str, str]:
+        """What really ran as `decoder`."""
 
 
 class Backend(Protocol):
@@ -147,6 +161,9 @@ class Backend(Protocol):
 
     def audio_decoder(self, part: Part) -> Callable[[Floats], Floats]:
         """[2, 32, A] in the VAE's own scale, to [2, samples]."""
+
+    def trials(self, weight_format: Any, policy: AttentionPolicy) -> Iterator[tuple[str, Callable[[], str]]]:
+        """Named checks at the released widths. Each returns a finding, or raises ResourceError with the way out."""
 
     def to_device(self, values: Floats) -> Array: ...
 

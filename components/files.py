@@ -6,11 +6,14 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+import yaml
 
 from components.errors import RequestError, ResourceError
 
@@ -35,7 +38,9 @@ _DISK_FAULTS = {
     errno.ENOTDIR,
     errno.EEXIST,
 }
-_being_written: set[Path] = set()
+_PROCESS_MARK = uuid.uuid4().hex[:4]  # in the names of this process's partial files
+
+FileState = tuple[int, int, int]
 
 
 def user_path(text: str) -> Path:
@@ -78,6 +83,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(read_text(path, MAX_JSON_BYTES), yaml.CSafeLoader)
+    except yaml.YAMLError as error:
+        raise RequestError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
+    if not isinstance(content, dict):
+        raise RequestError(f"{path} must hold keys and values.")
+    return content
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -94,8 +109,7 @@ def contained_name(name: object, listed_in: str) -> str:
 @contextmanager
 def atomic(path: Path, failure: type[ResourceError] = ResourceError) -> Iterator[Path]:
     """Yield a path at which to build a file or a folder. It takes the name `path` only if the block completes."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
-    _being_written.add(partial)
+    partial = path.with_name(f".{path.name}.{_PROCESS_MARK}{uuid.uuid4().hex[:4]}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -109,7 +123,6 @@ def atomic(path: Path, failure: type[ResourceError] = ResourceError) -> Iterator
         raise failure(f"Cannot write {path}: {error.strerror}. Free some space or use another folder.") from error
     finally:
         remove(partial)
-        _being_written.discard(partial)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -129,16 +142,40 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
-def discard_partial_files() -> None:
-    """For a process that must end without unwinding its stack."""
-    for partial in list(_being_written):
-        remove(partial)
+def discard_partial_files(folder: Path) -> None:
+    """This process's own, for when it must end without unwinding its stack."""
+    with suppress(OSError):
+        for partial in list(folder.rglob(f".*.{_PROCESS_MARK}????{PARTIAL_SUFFIX}")):
+            remove(partial)
+
+
+def file_state(path: Path) -> FileState:
+    """The change time catches a replacement that kept the size and the modification time."""
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def read_ahead(paths: Iterable[Path]) -> threading.Thread:
+    """Bring files into the system's page cache, in the background."""
+
+    def read() -> None:
+        scratch = bytearray(16 << 20)
+        for path in paths:
+            with suppress(OSError), path.open("rb", buffering=0) as file:  # whoever needs the file reports its faults
+                while file.readinto(scratch):
+                    pass
+
+    (reader := threading.Thread(target=read, name="read-ahead", daemon=True)).start()
+    return reader
 
 
 def free_bytes(path: Path) -> int:
     """Free space on the disk that holds `path`, which need not exist yet."""
-    existing = next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.exists(folder))  # noqa: PTH110
-    return shutil.disk_usage(existing).free
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.exists(folder))  # noqa: PTH110
 
 
 def format_bytes(count: float) -> str:

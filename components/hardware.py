@@ -1,10 +1,14 @@
 """The `hardware` group: where a run computes, in what precision, and where its large models wait."""
 
+import ctypes
+import importlib.util
+import platform
 from dataclasses import dataclass
 from typing import Literal
 
-from components.errors import RequestError
+from components.errors import RequestError, ResourceError
 
+LargeModel = Literal["text_encoder", "transformer", "vae"]
 Placement = Literal["resident", "staged", "streamed"]
 PlacementChoice = Literal["auto", "resident", "staged", "streamed"]
 
@@ -29,8 +33,20 @@ class Holding:
     on_host: bool = False
     kept_share: float = 0.0
 
+    @property
+    def reads_every_step(self) -> bool:
+        return self.placement == "streamed" and not self.on_host
+
     def kept_layers(self, layers: int) -> int:
         return layers if self.placement == "resident" else int(self.kept_share * layers + 1e-9)
+
+
+Holdings = dict[LargeModel, Holding]
+
+
+def keeps_small_models(holdings: Holdings) -> bool:
+    """The vision tower, the picture encoder and the audio decoder are kept between requests if the video decoder is."""
+    return holdings["vae"].placement == "resident" or holdings["vae"].on_host
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,22 @@ class Hardware:
     @property
     def item_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
+
+
+def require_hardware(hardware: Hardware, name: str | None) -> None:
+    """The absences that show without importing a framework."""
+    absent = f"hardware={name} needs {{}}. Use dry_run=true to see its plan, or hardware={{}} to run here."
+    if hardware.device == "cuda":
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError as error:
+            raise ResourceError(
+                absent.format("an NVIDIA GPU, and this machine has no driver for one", "cpu")
+            ) from error
+    if hardware.device == "metal" and (platform.system(), platform.machine()) != ("Darwin", "arm64"):
+        raise ResourceError(absent.format("a Mac with Apple Silicon and a native Python", "mlx_cpu"))
+    if hardware.backend == "mlx" and not all(map(importlib.util.find_spec, ("mlx", "mlx_vlm"))):
+        raise ResourceError(f"hardware={name} needs MLX and mlx-vlm. Install them with: pip install '.[mlx]'")
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-from components.files import discard_partial_files
-
 GRACE_SECONDS = 3
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Cancelled(KeyboardInterrupt):
-    def __init__(self, signal_number: int) -> None:
-        self.exit_code = 128 + signal_number
+    """Without a signal's number, a caller's event cancelled the job."""
+
+    def __init__(self, signal_number: int | None = None) -> None:
+        self.signal_number = signal_number
 
 
 def cancel_on_signals(last_words: Callable[[], None]) -> None:
@@ -31,7 +31,6 @@ def cancel_on_signals(last_words: Callable[[], None]) -> None:
         while (number := reader.recv(1)[0]) not in _SIGNALS:
             pass
         time.sleep(GRACE_SECONDS)
-        discard_partial_files()
         last_words()
         os._exit(128 + number)
 

@@ -7,20 +7,22 @@ import threading
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from components.errors import H3Error
+from components.files import discard_partial_files
+from components.tracking.progress import open_progress
 from pipelines.cancellation import Cancelled, cancel_on_signals
 from pipelines.configuration.arguments import parse_arguments
 from pipelines.configuration.composer import Composer
 from pipelines.configuration.saved import with_replay
-from pipelines.job import Job
-from pipelines.log import SCHEMA
+from pipelines.drivers.single import drive
+from pipelines.drivers.sweep import run_sweep
+from pipelines.record import Record, unstarted
 from pipelines.run_folder import chosen_folder
-from pipelines.sweep import run_sweep
-from pipelines.terminal import open_progress, print_failure, print_help, print_summary
+from pipelines.session import Session
+from pipelines.terminal import print_failure, print_help, print_summary
 
 _EXIT_CODES = {kind.kind: kind.exit_code for kind in H3Error.__subclasses__()}
 _QUIET_LIBRARIES = {
@@ -35,8 +37,8 @@ class Command:
     def __init__(self, argv: Sequence[str]) -> None:
         self.argv = argv
         self.as_json = "progress=json" in argv  # known this early, so that a config error is JSON too
-        self.job: Job | None = None
-        self.cancellation = _failure({"kind": "cancelled", "message": "Cancelled."})
+        self.session = Session(keeps_models=False)
+        self.cancellation: Record | None = None
         self.reported = threading.Lock()
 
     def run(self) -> int:
@@ -47,42 +49,47 @@ class Command:
             record = self._carry_out()
         except Cancelled as cancelled:
             self._report_cancelled()
-            return cancelled.exit_code
+            return 128 + (cancelled.signal_number or 0)
         except H3Error as error:
-            record = _failure({"kind": error.kind, "message": str(error)})
+            record = unstarted({"kind": error.kind, "message": str(error)})
         except Exception as error:
-            record = _failure({"kind": "bug", "message": repr(error), "traceback": traceback.format_exc()})
+            record = unstarted({"kind": "bug", "message": repr(error), "traceback": traceback.format_exc()})
         if record is None:
             return 0
         self._report(record)
         return _EXIT_CODES.get(record["error"]["kind"], 1) if record["error"] else 0
 
-    def _carry_out(self) -> dict[str, Any] | None:
+    def _carry_out(self) -> Record | None:
         arguments = parse_arguments(self.argv)
         composer = Composer(arguments.config_dir)
         if arguments.help:
             print_help(composer)
             return None
-        overrides = with_replay(arguments.overrides)
+        overrides = with_replay(arguments.overrides, composer)
         if arguments.show_config:
             print(yaml.safe_dump(composer.settings(overrides).values, sort_keys=False, allow_unicode=True), end="")
             return None
         if arguments.multirun:
-            return run_sweep(composer, overrides, self._note_sweep)
+            self.session.keeps_models = True
+            return run_sweep(self.session, composer, overrides, self._note_sweep)
         settings = composer.settings(overrides)
         self.as_json = settings.run.progress == "json"
         with open_progress(settings.run.progress) as progress:
-            self.job = Job(settings, chosen_folder(settings.run.output_dir), progress)
-            return self.job.run()
+            return drive(self.session, settings, chosen_folder(settings.run.output_dir), progress)
 
     def _note_sweep(self, folder: Path) -> None:
         message = f"Cancelled. To resume the sweep, repeat the command with {shlex.quote(f'output_dir={folder}')}"
-        self.cancellation = _failure({"kind": "cancelled", "message": message}) | {"output_dir": str(folder)}
+        self.cancellation = unstarted({"kind": "cancelled", "message": message}) | {"output_dir": str(folder)}
 
     def _report_cancelled(self) -> None:
-        self._report(self.job.cancelled() if self.job else self.cancellation)
+        record = unstarted({"kind": "cancelled", "message": "Cancelled."})
+        if job := self.session.job:
+            discard_partial_files(job.folder)
+            discard_partial_files(job.settings.run.cache.folder)
+            record = job.cancelled()
+        self._report(self.cancellation or record)
 
-    def _report(self, record: dict[str, Any]) -> None:
+    def _report(self, record: Record) -> None:
         if not self.reported.acquire(blocking=False):
             return
         if self.as_json:
@@ -91,7 +98,3 @@ class Command:
         print_summary(record)
         if record["error"]:
             print_failure(record["error"])
-
-
-def _failure(error: dict[str, str]) -> dict[str, Any]:
-    return {"schema": SCHEMA, "status": "failed", "video_path": None, "warnings": [], "error": error}

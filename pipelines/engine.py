@@ -1,94 +1,65 @@
-"""A back end, with the large models that it keeps from one stage or job to the next."""
+"""A back end, with the models that it keeps from one stage or job to the next."""
 
-import ctypes
-import importlib.util
-import platform
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar, cast, get_args
 
-from components.backend import Backend
-from components.errors import ResourceError
-from components.hardware import Hardware, Holding
+from components.backend import Backend, Releasable
+from components.hardware import Hardware, Holding, Holdings, LargeModel, keeps_small_models
 from components.tracking.memory import trim_host_memory
-from pipelines.planning.memory import Holdings, LargeModel
 
-Model = TypeVar("Model")
+Kept = TypeVar("Kept")
+Large = TypeVar("Large", bound=Releasable)
 
 
 class Engine:
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
-        self.backend = _open_backend(hardware)
+    def __init__(self, hardware: Hardware, cache_folder: Path) -> None:
+        self.hardware, self.backend = hardware, _open_backend(hardware, cache_folder)
         self.holdings: Holdings = {}
-        self._kept: dict[LargeModel, tuple[object, Any]] = {}
+        self._kept: dict[str, tuple[object, object]] = {}  # by name: what it was made from, and the thing
 
     def place(self, holdings: Holdings) -> None:
-        self._drop([name for name in self._kept if self.holdings[name] != holdings[name]])
+        moved = [name for name, held in self.holdings.items() if held != holdings[name]]
+        self._drop([*moved, *(name for name in self._kept if name.startswith("small ") and "vae" in moved)])
         self.holdings = holdings
 
-    def has(self, name: LargeModel, identity: object) -> bool:
+    def has(self, name: str, identity: object) -> bool:
         """Also drops another model that is kept in its place, so call it before anything else is loaded."""
         if name in self._kept and self._kept[name][0] != identity:
             self._drop([name])
         return name in self._kept
 
-    def model(self, name: LargeModel, identity: object, build: Callable[[Holding], Model]) -> Model:
+    def keep(self, name: str, identity: object, build: Callable[[], Kept]) -> Kept:
         if not self.has(name, identity):
-            self._kept[name] = identity, build(self.holdings[name])
-        model: Model = self._kept[name][1]
-        return model
+            self._kept[name] = identity, build()
+        return cast(Kept, self._kept[name][1])
+
+    def model(self, name: LargeModel, identity: object, build: Callable[[Holding], Large]) -> Large:
+        return self.keep(name, identity, lambda: build(self.holdings[name]))
+
+    def small_model(self, name: str, identity: object, build: Callable[[], Kept]) -> Kept:
+        return self.keep(f"small {name}", identity, build) if keeps_small_models(self.holdings) else build()
+
+    def release(self) -> None:
+        """For a job that stopped in the middle of a stage."""
+        for name in self._kept.keys() & get_args(LargeModel):
+            cast(Releasable, self._kept[name][1]).release()
 
     def unload(self) -> None:
-        self._drop(list(self._kept))
+        self._drop(self._kept)
 
-    def _drop(self, names: list[LargeModel]) -> None:
-        for name in names:
-            del self._kept[name]
-        if names:
+    def _drop(self, names: Iterable[str]) -> None:
+        dropped = [name for name in list(names) if self._kept.pop(name, None)]
+        if any(name in get_args(LargeModel) or name.startswith("small ") for name in dropped):
             trim_host_memory()
             self.backend.free_unused()
 
 
-_engines: list[Engine] = []  # at most one
-
-
-def engine_for(hardware: Hardware) -> Engine:
-    hardware = replace(hardware, placement="auto")
-    if _engines and _engines[0].hardware != hardware:
-        _engines.pop().unload()
-    if not _engines:
-        _engines.append(Engine(hardware))
-    return _engines[0]
-
-
-def unload_models() -> None:
-    for engine in _engines:
-        engine.unload()
-    trim_host_memory()
-
-
-def require_hardware(hardware: Hardware, name: str | None) -> None:
-    """The absences that show without importing a framework."""
-    absent = f"hardware={name} needs {{}}. Use dry_run=true to see its plan, or hardware={{}} to run here."
-    if hardware.device == "cuda":
-        try:
-            ctypes.CDLL("libcuda.so.1")
-        except OSError as error:
-            raise ResourceError(
-                absent.format("an NVIDIA GPU, and this machine has no driver for one", "cpu")
-            ) from error
-    if hardware.device == "metal" and (platform.system(), platform.machine()) != ("Darwin", "arm64"):
-        raise ResourceError(absent.format("a Mac with Apple Silicon and a native Python", "mlx_cpu"))
-    if hardware.backend == "mlx" and not all(map(importlib.util.find_spec, ("mlx", "mlx_vlm"))):
-        raise ResourceError(f"hardware={name} needs MLX and mlx-vlm. Install them with: pip install '.[mlx]'")
-
-
-def _open_backend(hardware: Hardware) -> Backend:
+def _open_backend(hardware: Hardware, cache_folder: Path) -> Backend:
     if hardware.backend == "mlx":
         from components.mlx_backend.backend import MlxBackend
 
         return MlxBackend(hardware)
     from components.torch_backend.backend import TorchBackend
 
-    return TorchBackend(hardware)
+    return TorchBackend(hardware, cache_folder)

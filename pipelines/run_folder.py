@@ -6,19 +6,22 @@ import shlex
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from components.errors import H3Error, RequestError, ResourceError
-from components.files import PARTIAL_SUFFIX, format_bytes, free_bytes, read_json, remove, user_path
+from components.files import PARTIAL_SUFFIX, format_bytes, free_bytes, read_json, remove, user_path, write_json
+from components.footprint import output_bytes
 from components.h3.geometry import Geometry
-from pipelines.configuration.saved import saved_fingerprint
+from pipelines.configuration.identity import difference
+from pipelines.configuration.saved import saved_about
+from pipelines.configuration.settings import Tree
+from pipelines.record import Record
 
 RESULT, VIDEO, LATENTS = "result.json", "video.mp4", "latents.safetensors"
 _PARTIAL = f".*.????????{PARTIAL_SUFFIX}"
-_MP4_BYTES_PER_PIXEL = 0.25  # several times what CRF 18 takes
 
 
 def chosen_folder(output_dir: str | None) -> Path:
@@ -26,10 +29,18 @@ def chosen_folder(output_dir: str | None) -> Path:
     return user_path(output_dir or fresh)
 
 
-def read_result(folder: Path) -> dict[str, Any]:
+def read_result(folder: Path) -> Record:
     with suppress(H3Error):
-        return read_json(folder / RESULT)
+        return cast(Record, read_json(folder / RESULT))
     return {}
+
+
+def save_result(folder: Path, record: Record, warn: Callable[[str], None]) -> Record:
+    try:
+        write_json(folder / RESULT, record)
+    except ResourceError as unwritten:
+        warn(str(unwritten))
+    return record
 
 
 def is_finished(folder: Path) -> bool:
@@ -42,23 +53,21 @@ def holds_work(folder: Path) -> bool:
         return True
     pictures = any((folder / name).exists() for name in ("first_frame.png", "last_frame.png"))
     foreign_result = (folder / RESULT).exists() and "schema" not in read_result(folder)
-    return (pictures or foreign_result) and saved_fingerprint(folder) is None
+    return (pictures or foreign_result) and saved_about(folder) is None
 
 
-def refuse_overwriting(folder: Path, fingerprint: str | None) -> None:
-    """An unfinished run may be tried again with the same settings. `fingerprint` is None when finishing it."""
+def refuse_overwriting(folder: Path, identity: Tree | None, config_dir: str | None) -> None:
+    """An unfinished run may be tried again with the same settings. `identity` is None when finishing it."""
     if is_finished(folder):
         raise RequestError(f"{folder} holds a finished run, which is never overwritten. Choose another output_dir.")
-    if fingerprint and holds_work(folder) and saved_fingerprint(folder) != fingerprint:
+    if identity and holds_work(folder) and (differs := difference(folder, identity, config_dir)):
         raise RequestError(
-            f"{folder} holds files of another run, which would be overwritten. Choose another output_dir."
+            f"{folder} holds files of another run ({differs}), which would be overwritten. Choose another output_dir."
         )
 
 
 def require_space(folder: Path, geometry: Geometry) -> None:
-    pixels = geometry.width * geometry.height
-    needed = 4 * 96 * geometry.video_rows + _MP4_BYTES_PER_PIXEL * pixels * geometry.frames + 6 * pixels + 2**20
-    if needed > (free := free_bytes(folder)):
+    if (needed := output_bytes(geometry)) > (free := free_bytes(folder)):
         raise ResourceError(
             f"The run needs up to {format_bytes(needed)} in {folder}, which has {format_bytes(free)} free. "
             "Free some space or choose another output_dir."

@@ -1,14 +1,11 @@
 """What the command line prints: help, progress, a summary and errors."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 from components.files import format_bytes
-from components.tracking.progress import BarProgress, JsonProgress, Progress, SilentProgress
 from pipelines.configuration.composer import Composer
 from pipelines.configuration.overrides import GROUPS
+from pipelines.record import Failure, Record
 from pipelines.run_folder import program
 
 _HELP = """\
@@ -37,6 +34,7 @@ Settings:
   vsa.sparsity, vsa.tau             for trained VSA; for Sol
   hardware.placement, .kernels      auto, resident, staged or streamed; fast or plain
   output_dir, cache_dir, replay     replay=<a run's folder> runs it again
+  pipeline=doctor                   try this machine before any download
   dry_run, progress                 print the plan only; bar or json
   repeats, reference                timed repeats; distance from the exact run
 
@@ -54,17 +52,12 @@ def print_help(composer: Composer) -> None:
     print(_HELP.format(program=program(), groups=groups))
 
 
-@contextmanager
-def open_progress(kind: str) -> Iterator[Progress]:
-    progress: Progress = BarProgress() if kind == "bar" else JsonProgress() if kind == "json" else SilentProgress()
-    try:
-        yield progress
-    finally:
-        progress.close()
-
-
-def print_summary(record: dict[str, Any]) -> None:
-    if "report_path" in record:
+def print_summary(record: Record) -> None:
+    if "findings" in record:
+        print("h3run doctor: " + " ".join(f"{group}={option}" for group, option in record["choices"].items() if option))
+        for finding in record["findings"]:
+            print(f"{'ok' if finding['ok'] else 'FAILED':<7}{finding['name']}: {finding['text']}")
+    elif "report_path" in record:
         print(f"Summary: {record['summary_path']}\nReport:  {record['report_path']}")
     elif record["status"] == "ok" and record["video_path"]:
         seconds, peak = record["seconds"], record["peak_memory_bytes"]
@@ -72,11 +65,11 @@ def print_summary(record: dict[str, Any]) -> None:
         times = ", ".join(
             f"{name} {seconds[name]:.1f} s" for name in ("load", "denoise", "request", "total") if name in seconds
         )
-        memory = ", ".join(f"{kind} {format_bytes(used)}" for kind, used in peak.items() if used)
+        memory = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(used)}" for kind, used in peak.items() if used)
         measured = [f"{anchor} frame PSNR {psnr:.1f} dB" for anchor, psnr in record.get("keyframe_psnr", {}).items()]
         measured += [f"{record['distances']['psnr_db']:.1f} dB from the exact run"] if "distances" in record else []
         print("\n  ".join([record["video_path"], size, times, f"peak memory: {memory}", *measured]))
 
 
-def print_failure(error: dict[str, str]) -> None:
+def print_failure(error: Failure) -> None:
     print(f"{error.get('traceback', '')}error: {error['message']}", file=sys.stderr, flush=True)

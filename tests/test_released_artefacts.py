@@ -30,6 +30,7 @@ def test_a_run_replays_to_its_latents_and_reports_the_same_fields(released, tmp_
     again = h3run.render(output_dir=tmp_path / "again", settings={"replay": released / name})
     assert distance(latents_of(again), latents_of(released / name)) < 1e-4
     reported = {key for key in flatten(result_of(released / name)) if not key.startswith(("error", "choices.exp"))}
+    assert again.record["resolved"]["vsa"].get("precision", "auto") == "auto"
     assert reported - flatten(again.record).keys() == set()
 
 
@@ -56,12 +57,14 @@ def test_a_sweep_is_reported(released):
     assert "1/video.mp4" in (released / "sweep/report.html").read_text()
 
 
-def test_a_sweep_resumes_and_keeps_its_reference(released):
+def test_a_sweep_resumes_and_keeps_its_reference(released, capfd):
     sweep = released / "sweep"
     finished, lost = (sweep / "1/result.json").read_bytes(), result_of(sweep / "0")
     for name in ("video.mp4", "result.json"):
         (sweep / "0" / name).unlink()
-    assert in_process(*SWEEP, f"output_dir={sweep}") == 0
+    assert in_process(*SWEEP, f"output_dir={sweep}") == 2  # the preset has changed since, and jobs are never mixed
+    assert "vsa.precision was at its default and is now 'fp8'" in capfd.readouterr().err
+    assert in_process(*SWEEP, "vsa.precision=auto", f"output_dir={sweep}") == 0
     assert (sweep / "1/result.json").read_bytes() == finished
     assert result_of(sweep / "0")["distances"]["reference"] == lost["distances"]["reference"]
     assert len(list((sweep / "references").iterdir())) == 1
@@ -82,3 +85,17 @@ def test_cache_entries_still_hit(released, tmp_path, hardware, quantization):
     assert {file: file.read_bytes() for file in released.glob("cache/adaln/*/*.safetensors")} == rows
     cold = h3run.render(output_dir=tmp_path / "cold", settings=settings | {"cache_dir": tmp_path / "empty"})
     assert distance(latents_of(warm), latents_of(cold)) < 5e-3  # another processor's last bits, through FP8's rounding
+
+
+def test_an_entry_with_the_faulty_merge_is_made_again_and_can_be_removed(released, tmp_path):
+    def listing(**settings):
+        record = h3run.render(settings={"pipeline": "cache", "cache_dir": released / "cache"} | settings).record
+        return {entry["key"]: entry["description"] for entry in record["entries"] if entry["kind"] == "weights"}
+
+    before = listing()
+    (faulty,) = (key for key, description in before.items() if description.startswith("outdated"))
+    assert "adapter.safetensors" in before[faulty]
+    adapted = {"quantization": "fp8", "adapter": "lora", "adapter.path": released / "adapter.safetensors"}
+    use = h3run.render(output_dir=tmp_path / "run", settings=cached_request(released) | adapted).record["weight_cache"]
+    assert not use["hit"]
+    assert listing(**{"pipeline.remove": "outdated"}).keys() == before.keys() - {faulty} | {use["key"]}

@@ -10,32 +10,16 @@ import mlx.core as mx
 import torch
 
 from components.backend import Weights
-from components.errors import RequestError
-from components.mlx_backend.arrays import DTYPES, Arrays, from_torch, joined, to_torch
-from components.mlx_backend.chunks import CHUNK_ROWS, CPU_DEQUANTIZED_WEIGHTS, even_chunks
+from components.mlx_backend.arrays import Arrays, from_torch, joined, to_torch
+from components.mlx_backend.chunks import CPU_DEQUANTIZED_WEIGHTS, even_chunks
 from components.mlx_backend.linear import Linear
+from components.quantization import AffineOptions
 
 GROUP = 64
 
 
 @dataclass(frozen=True)
-class Affine:
-    bits: int
-    dequantize_from_rows: int | None = 768
-    dtype: str = "bfloat16"  # of the scales and biases
-
-    def __post_init__(self) -> None:
-        if self.bits not in (4, 6, 8):
-            raise RequestError(f"quantization.bits must be 4, 6 or 8, not {self.bits!r}.")
-        rows = self.dequantize_from_rows
-        if rows is not None and not 1 <= rows <= CHUNK_ROWS:
-            raise RequestError(
-                f"quantization.dequantize_from_rows must be from 1 to {CHUNK_ROWS}, the most rows in one product, "
-                f"not {rows!r}. Use null to never dequantize."
-            )
-        if self.dtype not in DTYPES:
-            raise RequestError(f"Quantization scales are stored as bfloat16 or float32, not {self.dtype!r}.")
-
+class Affine(AffineOptions):
     def name(self, rows: int) -> str:
         return f"int{self.bits} {'dequantize + matmul' if self._dequantizes(rows) else 'quantized_matmul'}"
 

@@ -13,13 +13,12 @@ _PROC = Path("/proc/self")
 _CGROUPS = Path("/sys/fs/cgroup")
 _SAMPLE_SECONDS = 0.005
 
-# The kernel keeps one high-water mark a process, so whoever resets it first hands it to the enclosing blocks.
-_open_peaks: set["HostPeak"] = set()
-_mark_lock = threading.Lock()
-
 
 class HostPeak:
-    """After the block, `bytes` is the process's peak resident memory within it. Blocks may nest."""
+    """After the block, `bytes` is the process's peak resident memory within it.
+
+    Blocks do not nest, since the kernel keeps one high-water mark a process.
+    """
 
     def __init__(self) -> None:
         self.bytes = 0
@@ -27,14 +26,10 @@ class HostPeak:
         self._sampler: threading.Thread | None = None
 
     def __enter__(self) -> Self:
-        with _mark_lock:
-            _share_high_water_mark()
-            if _reset_high_water_mark():
-                _open_peaks.add(self)
-                return self
-        self._sample()
-        self._sampler = threading.Thread(target=self._keep_sampling, name="host-peak", daemon=True)
-        self._sampler.start()
+        if not _reset_high_water_mark():
+            self._sample()
+            self._sampler = threading.Thread(target=self._keep_sampling, name="host-peak", daemon=True)
+            self._sampler.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -43,9 +38,7 @@ class HostPeak:
             self._sampler.join()
             self._sample()
         else:
-            with _mark_lock:
-                _share_high_water_mark()
-                _open_peaks.remove(self)
+            self.bytes = _high_water_mark()
 
     def _keep_sampling(self) -> None:
         while not self._finished.wait(_SAMPLE_SECONDS):
@@ -59,6 +52,11 @@ def host_memory_limit() -> int:
     """Physical memory, or less where a container or a Slurm job is held to less."""
     limits = [int(text) for file in _cgroup_limit_files() if (text := _read_if_present(file).strip()).isdigit()]
     return min([int(psutil.virtual_memory().total), *limits])
+
+
+def host_memory_free() -> int:
+    """What this process holds or could take without pushing other programs out."""
+    return min(host_memory_limit(), int(psutil.virtual_memory().available + psutil.Process().memory_info().rss))
 
 
 def trim_host_memory() -> None:
@@ -77,12 +75,6 @@ def _high_water_mark() -> int:
     """Zero where the kernel keeps none."""
     mark = re.search(r"VmHWM:\s*(\d+) kB", _read_if_present(_PROC / "status"))
     return int(mark[1]) * 1024 if mark else 0
-
-
-def _share_high_water_mark() -> None:
-    mark = _high_water_mark()
-    for peak in _open_peaks:
-        peak.bytes = max(peak.bytes, mark)
 
 
 def _reset_high_water_mark() -> bool:

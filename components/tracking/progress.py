@@ -5,9 +5,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 from components.tracking.terminal import ForgivingStream, printable
 
@@ -15,19 +16,6 @@ HEARTBEAT_SECONDS = 2.0
 PLAIN_LINE_SECONDS = 3.0
 
 EventKind = Literal["stage", "progress", "note", "warning", "heartbeat"]
-
-
-class Progress(Protocol):
-    def stage(self, name: str) -> None: ...
-
-    def advance(self, done: int, total: int) -> None:
-        """Within the current stage, in any unit and from any thread."""
-
-    def note(self, message: str) -> None: ...
-
-    def warn(self, message: str) -> None: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -40,23 +28,14 @@ class Event:
     elapsed: float
 
 
-class SilentProgress:
-    def stage(self, name: str) -> None: ...
-
-    def advance(self, done: int, total: int) -> None: ...
-
-    def note(self, message: str) -> None: ...
-
-    def warn(self, message: str) -> None: ...
-
-    def close(self) -> None: ...
+Observer = Callable[[Event], object]
 
 
-class _EventProgress:
-    """Turns calls from any thread, and a heartbeat, into one orderly series of events."""
+class Progress:
+    """Turns calls from any thread, and a heartbeat, into one orderly series of events for its observers."""
 
-    def __init__(self, show: Callable[[Event], None]) -> None:
-        self._show = show
+    def __init__(self, *observers: Observer) -> None:
+        self._observers = observers
         self._started = time.monotonic()
         self._stage: str | None = None
         self._done: int | None = None
@@ -64,7 +43,8 @@ class _EventProgress:
         self._shown_percent: int | None = None
         self._lock = threading.RLock()  # re-entrant, because a signal handler may report too
         self._closed = threading.Event()
-        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+        if observers:
+            threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def stage(self, name: str) -> None:
         with self._lock:
@@ -72,6 +52,7 @@ class _EventProgress:
             self._emit("stage")
 
     def advance(self, done: int, total: int) -> None:
+        """Within the current stage, in any unit."""
         with self._lock:
             self._done, self._total = int(done), int(total)
             # Byte counts arrive by the thousand.
@@ -99,29 +80,26 @@ class _EventProgress:
     def _emit(self, kind: EventKind, message: str | None = None) -> None:
         with self._lock:
             elapsed = round(time.monotonic() - self._started, 3)
-            self._show(Event(kind, self._stage, self._done, self._total, message, elapsed))
+            for observer in self._observers:
+                observer(Event(kind, self._stage, self._done, self._total, message, elapsed))
 
 
-class JsonProgress(_EventProgress):
-    """One JSON object a line, each with all the fields of `Event`."""
-
-    def __init__(self) -> None:
-        stream = ForgivingStream(sys.stderr)
-        super().__init__(lambda event: print(json.dumps(asdict(event)) + "\n", end="", file=stream))
-
-
-class BarProgress(_EventProgress):
-    """A bar on a terminal; plain lines in a pipe or a log file."""
-
-    def __init__(self) -> None:
-        stream = ForgivingStream(sys.stderr)
-        self._display = _Bar(stream) if _can_redraw(stream) else _PlainLines(stream)
-        super().__init__(self._display.show)
-
-    def close(self) -> None:
-        super().close()
-        if isinstance(self._display, _Bar):
-            self._display.finish_stage()
+@contextmanager
+def open_progress(kind: str, *observers: Observer) -> Iterator[Progress]:
+    """`json` prints one object a line. `bar` is a bar on a terminal, and plain lines in a pipe or a log file."""
+    stream = ForgivingStream(sys.stderr)
+    bar = _Bar(stream) if kind == "bar" and _can_redraw(stream) else None
+    displays: dict[str, Observer] = {
+        "bar": (bar or _PlainLines(stream)).show,
+        "json": lambda event: print(json.dumps(asdict(event)) + "\n", end="", file=stream),
+    }
+    progress = Progress(*([displays[kind]] if kind in displays else []), *observers)
+    try:
+        yield progress
+    finally:
+        progress.close()
+        if bar:
+            bar.finish_stage()
 
 
 class _PlainLines:

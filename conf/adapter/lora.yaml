@@ -6,3 +6,4 @@ alpha: null
 mode: auto
 qkv_order: auto
 recipe: null
+exact: {mode: auto}

@@ -16,3 +16,4 @@ hardware:
   host_memory_gib: null
   assumed_memory_gib: 27
   default_canvas_limit: [832, 480]
+  exact: {placement: auto, fuse_passes: true}

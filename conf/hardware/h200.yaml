@@ -16,3 +16,4 @@ hardware:
   host_memory_gib: null
   assumed_memory_gib: 139
   default_canvas_limit: null
+  exact: {placement: auto, fuse_passes: true}

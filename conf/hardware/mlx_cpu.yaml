@@ -12,3 +12,4 @@ hardware:
   host_memory_gib: null
   assumed_memory_gib: null
   default_canvas_limit: null
+  exact: {placement: auto, fuse_passes: true}

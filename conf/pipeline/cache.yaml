@@ -1,8 +1,7 @@
-# Lists the cache. pipeline.remove takes an entry's key, the start of one, a kind of entry, or all.
-task: tool
+# Lists the cache. pipeline.remove takes an entry's key, the start of one, a kind of entry, outdated, or all.
 remove: null
 stages:
   cache:
     _target_: pipelines.stages.tools.manage_cache
-    reads: {settings: settings, log: log}
+    reads: {run: settings.run, log: log}
     remove: ${pipeline.remove}

@@ -1,9 +1,8 @@
 # Fills the weight cache, and renders nothing.
-task: convert
 stages:
   download:
     _target_: pipelines.stages.files.gather_files
-    reads: {plan: plan, engine: engine, log: log}
+    reads: {transformer: plan.transformer, parts: plan.parts, run: settings.run, engine: engine, log: log}
   convert:
     _target_: pipelines.stages.loading.convert
-    reads: {plan: plan, log: log, files: download}
+    reads: {files: download, transformer: plan.transformer, log: log}

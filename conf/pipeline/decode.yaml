@@ -1,18 +1,25 @@
 # Finishes the run in output_dir, or in replay, from its saved latents.
-task: decode
 stages:
   download:
     _target_: pipelines.stages.files.download_parts
-    reads: {plan: plan, log: log}
+    reads: {parts: plan.parts, engine: engine, log: log}
   keyframes:
     _target_: pipelines.stages.conditioning.save_keyframes
-    reads: {plan: plan, log: log}
+    reads: {keyframes: plan.request.keyframes, log: log}
   load_latents:
     _target_: pipelines.stages.latents.load_latents
-    reads: {plan: plan}
+    reads: {replay: settings.run.replay, geometry: plan.request.geometry}
   decode_audio:
     _target_: pipelines.stages.decoding.decode_audio
-    reads: {plan: plan, engine: engine, latents: load_latents}
+    after: [download]
+    reads: {latents: load_latents, vae: plan.files.audio_decoder, engine: engine, log: log}
   decode_video:
     _target_: pipelines.stages.decoding.decode_video
-    reads: {plan: plan, engine: engine, log: log, latents: load_latents, sound: decode_audio, keyframes: keyframes}
+    reads:
+      latents: load_latents
+      sound: decode_audio
+      keyframes: keyframes
+      geometry: plan.request.geometry
+      vae: plan.files.video_decoder
+      engine: engine
+      log: log

@@ -1,34 +1,58 @@
-# `reads` gives each argument its value: another stage's result, or one of the job's inputs (settings, plan, engine,
-# log). A stage runs after those it reads, and otherwise in this order. Any other key is passed as it is.
-task: generate
+# `reads` gives each argument its value: another stage's result, one of the job's inputs (settings, plan, engine, log),
+# or a part of either. A stage runs after those it reads and those in `after`, and otherwise in this order.
 stages:
   download:
     _target_: pipelines.stages.files.gather_files
-    reads: {plan: plan, engine: engine, log: log}
+    reads: {transformer: plan.transformer, parts: plan.parts, run: settings.run, engine: engine, log: log}
   keyframes:
     _target_: pipelines.stages.conditioning.save_keyframes
-    reads: {plan: plan, log: log}
+    reads: {keyframes: plan.request.keyframes, log: log}
   encode_prompt:
     _target_: pipelines.stages.conditioning.encode_prompt
-    reads: {plan: plan, engine: engine, log: log, files: download, keyframes: keyframes}
+    after: [download]
+    reads:
+      prompt: plan.request.prompt
+      keyframes: keyframes
+      encoder: plan.files.prompt
+      width: plan.files.config.text_dim
+      run: settings.run
+      engine: engine
+      log: log
   encode_keyframes:
     _target_: pipelines.stages.conditioning.encode_keyframes
-    reads: {plan: plan, engine: engine, keyframes: keyframes}
+    after: [download]
+    reads: {keyframes: keyframes, vae: plan.files.picture_encoder, engine: engine, log: log}
   load:
     _target_: pipelines.stages.loading.load_transformer
-    reads: {plan: plan, engine: engine, log: log, files: download}
+    reads: {files: download, transformer: plan.transformer, keyframes: plan.request.keyframes, engine: engine, log: log}
   warm_up:
     _target_: pipelines.stages.denoising.warm_up
-    reads: {plan: plan, model: load, prompt: encode_prompt}
+    reads: {request: plan.request, attention: plan.transformer.attention, model: load, prompt: encode_prompt}
   denoise:
     _target_: pipelines.stages.denoising.denoise
-    reads: {plan: plan, engine: engine, log: log, model: load, prompt: encode_prompt, keyframes: encode_keyframes}
+    after: [warm_up]
+    reads:
+      request: plan.request
+      schedule: plan.transformer.schedule
+      attention: plan.transformer.attention
+      model: load
+      prompt: encode_prompt
+      keyframes: encode_keyframes
+      engine: engine
+      log: log
   save_latents:
     _target_: pipelines.stages.latents.save_latents
-    reads: {settings: settings, log: log, latents: denoise}
+    reads: {latents: denoise, config_dir: settings.config_dir, log: log}
   decode_audio:
     _target_: pipelines.stages.decoding.decode_audio
-    reads: {plan: plan, engine: engine, latents: save_latents}
+    reads: {latents: save_latents, vae: plan.files.audio_decoder, engine: engine, log: log}
   decode_video:
     _target_: pipelines.stages.decoding.decode_video
-    reads: {plan: plan, engine: engine, log: log, latents: save_latents, sound: decode_audio, keyframes: keyframes}
+    reads:
+      latents: save_latents
+      sound: decode_audio
+      keyframes: keyframes
+      geometry: plan.request.geometry
+      vae: plan.files.video_decoder
+      engine: engine
+      log: log

@@ -1,6 +1,5 @@
 # Rebuilds summary.csv and report.html from the run folders in output_dir.
-task: tool
 stages:
   report:
     _target_: pipelines.stages.tools.rebuild_report
-    reads: {settings: settings, log: log}
+    reads: {run: settings.run}

@@ -3,4 +3,9 @@ _target_: components.mlx_backend.affine.Affine
 bits: 4
 # A product of at least this many rows dequantizes its matrix and multiplies densely. null: never.
 dequantize_from_rows: 768
-needs: {backend: mlx, bits_per_weight: 4.5, width_multiple: 64}
+exact: none
+needs:
+  backend: mlx
+  bits_per_weight: 4.5
+  width_multiple: 64
+  options: components.quantization.AffineOptions

@@ -4,3 +4,4 @@ sparsity: null
 dense_steps: 0
 dense_layers: []
 precision: auto  # or fp8, for Q, K and V in the sparse calls
+exact: auto

@@ -1,1 +1,2 @@
 _target_: components.h3.attention.Dense
+exact: auto

@@ -6,3 +6,4 @@ dense_prefix: true
 dense_steps: 1
 dense_layers: []
 precision: auto  # or fp8, for Q, K and V in the sparse calls
+exact: auto

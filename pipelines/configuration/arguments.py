@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import QuotedString
 from hydra.errors import HydraException
 
 from components.errors import RequestError
 from components.files import decode_text, user_path
+from components.request import MAX_PROMPT_FILE_BYTES
 from pipelines.configuration.overrides import key_of, quoted, readable
-from pipelines.request import MAX_PROMPT_FILE_BYTES
 
 _TEXT_KEYS = re.compile(r"prompt|model\.(keyframe_)?prompt|logger\.(project|entity)|pipeline\.remove")
 _FOLDER_KEYS = re.compile(r"output_dir|cache_dir|replay")
-_PATH_KEYS = re.compile(r"prompt_file|(first|last)_frame|model\.(path|transformer)|adapter(\.layers\.\d+)?\.path")
+_PATH_KEYS = re.compile(
+    r"prompt_file|(first|last)_frame|model\.(path|transformer|text_encoder|(audio_)?vae)|adapter(\.layers\.\d+)?\.path"
+)
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,10 @@ def _unwrap(value: str) -> str | None:
     if len(value) < 2 or value[0] not in "'\"" or value[-1] != value[0]:
         return None
     try:
-        parsed = OverridesParser.create().parse_rule(f"key={value}", "override")
+        parsed = OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
         return None
-    return parsed._value.text if isinstance(parsed._value, QuotedString) else None
+    return None if parsed.is_sweep_override() else str(parsed.value())
 
 
 def _exists(path: str) -> bool:

@@ -1,70 +1,110 @@
-"""Composing the config with Hydra, with errors that suggest what was meant.
-
-This uses Hydra's loader directly, because its decorator and its `compose` both take over global state, and the program
-that calls `render()` may be a Hydra application itself.
-"""
+"""Composing the config with Hydra, with errors that suggest what was meant."""
 
 import codecs
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import lru_cache, reduce
 from pathlib import Path
+from typing import cast
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from components.errors import RequestError, ResourceError
 from components.files import user_path
-from pipelines.configuration.overrides import GROUPS, INTERNAL_KEYS, ROOT, flatten, key_of, readable, register_resolvers
-from pipelines.configuration.settings import Settings, read_settings
+from pipelines.configuration.hydra_internals import CONFIG_NAME, open_loader, split_sweep
+from pipelines.configuration.overrides import (
+    GROUPS,
+    INTERNAL_KEYS,
+    ROOT,
+    flatten,
+    key_of,
+    readable,
+    register_resolvers,
+    simple_value,
+)
+from pipelines.configuration.settings import Settings, Tree, read_settings
 
-CONFIG_NAME = "config"
+
+@dataclass(frozen=True)
+class Composed:
+    unresolved: Tree
+    choices: dict[str, str | None]
 
 
 class Composer:
+    """Hydra takes a fifth of a second, so it composes each choice of options once, and plain values are set here."""
+
     def __init__(self, config_dir: str | None = None) -> None:
         register_resolvers()
         self.config_dir = config_dir and str(user_path(config_dir))
-        self.folders = [ROOT / "conf"]
-        search_path = create_config_search_path(str(self.folders[0]))
-        if self.config_dir:
-            if not Path(self.config_dir).is_dir():
-                raise RequestError(f"--config-dir {config_dir} is not a folder.")
-            self.folders.append(Path(self.config_dir))
-            search_path.prepend("command-line", f"file://{self.config_dir}", SearchPathQuery(provider="schema"))
-        self.loader = ConfigLoaderImpl(search_path)
+        if self.config_dir and not Path(self.config_dir).is_dir():
+            raise RequestError(f"--config-dir {config_dir} is not a folder.")
+        self.folders = [ROOT / "conf", *([Path(self.config_dir)] if self.config_dir else [])]
+        self.loader = open_loader(str(self.folders[0]), self.config_dir)
+        self.composed = lru_cache(maxsize=256)(self._composed)
 
     def options(self, group: str) -> list[str]:
         return self.loader.get_group_options(group)
 
     def settings(self, overrides: Sequence[str]) -> Settings:
         try:
-            config = self.compose(overrides)
-            return self.typed(config, config.hydra.runtime.choices, overrides)
+            composed = self._with_plain_values(overrides)
+            unresolved = self._without_other_options_keys(composed, overrides)
+            return read_settings(resolve(unresolved), unresolved, composed.choices, overrides, self.config_dir)
         except RequestError as error:
             raise RequestError(f"{error}{self._encoding_hint()}") from error
 
-    def typed(self, config: DictConfig, choices: Mapping[str, str | None], overrides: Sequence[str]) -> Settings:
+    def keys(self, overrides: Sequence[str]) -> list[str]:
+        return [key for key, _ in flatten(self.composed(tuple(overrides)).unresolved)]
+
+    def _composed(self, overrides: tuple[str, ...]) -> Composed:
+        config = self.compose(overrides)
+        content = OmegaConf.to_container(config)
+        assert isinstance(content, dict)
+        return Composed({str(k): v for k, v in content.items() if k != "hydra"}, dict(config.hydra.runtime.choices))
+
+    def _with_plain_values(self, overrides: Sequence[str]) -> Composed:
+        times = Counter(map(key_of, overrides))
+        plain = {
+            override: value[0]
+            for override in overrides
+            if (key := override.removeprefix("++").removeprefix("~").partition("=")[0]) not in GROUPS
+            and times[key] == 1
+            if "/" not in key and (value := (None,) if override == f"~{key}" else simple_value(override))
+        }
+        composed = self.composed(tuple(override for override in overrides if override not in plain))
+        while unknown := {key_of(override) for override in plain} - dict(flatten(composed.unresolved)).keys():
+            plain = {override: value for override, value in plain.items() if key_of(override) not in unknown}
+            composed = self.composed(tuple(override for override in overrides if override not in plain))
+        tree = deepcopy(composed.unresolved)
+        for override, own in plain.items():
+            *parents, name = key_of(override).split(".")
+            parent = reduce(dict.__getitem__, parents, tree)
+            parent[name] = own
+            if override.startswith("~"):  # Hydra cannot delete a key that is null
+                del parent[name]
+        return Composed(tree, composed.choices)
+
+    def _without_other_options_keys(self, composed: Composed, overrides: Sequence[str]) -> Tree:
         """A preset or a sweep may set a key of an option that this job does not use. The key goes with its option."""
+        tree, choices = composed.unresolved, composed.choices
         forced = {key_of(override).partition(".")[0] for override in overrides if override.startswith("++")}
         replaced = set(map(key_of, overrides)) if choices["experiment"] else set()
         added = {key_of(override) for override in overrides if re.match(r"\+\w", override)}
-        for group in (forced | replaced) & {"adapter", "quantization", "scheduler", "vsa", "logger"}:
-            own = self.keys([f"{group}={choices[group]}"])
-            for name in list(config[group]):
-                key = f"{group}.{name}"
-                if name not in INTERNAL_KEYS and key not in own and key not in added and self._option_with(key):
-                    with open_dict(config):
-                        del config[group][name]
-        return read_settings(config, choices, overrides, self.config_dir)
+        for group in (forced | replaced) & set(GROUPS) - {"hardware", "model", "pipeline", "experiment"}:
+            own = {*self.keys([f"{group}={choices[group]}"]), *added}
+            for name in [name for name in tree[group] if name not in INTERNAL_KEYS and f"{group}.{name}" not in own]:
+                if self._option_with(f"{group}.{name}"):
+                    del tree[group][name]
+        return tree
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         self._check_options(overrides)
@@ -74,10 +114,8 @@ class Composer:
             raise self._explain(error, overrides) from error
 
     def expand(self, overrides: Sequence[str]) -> list[list[str]]:
-        """Each job's overrides, in the order in which Hydra's sweeper numbers them."""
         try:
-            parsed = OverridesParser.create(config_loader=self.loader).parse_overrides(list(overrides))
-            jobs = BasicSweeper.split_arguments(parsed, None)[0]
+            jobs = split_sweep(self.loader, overrides)
         except HydraException as error:
             raise self._explain(error, overrides) from error
         if not jobs:
@@ -139,12 +177,6 @@ class Composer:
         options = sorted(self.options(group), key=lambda option: option != "lora")
         return next((f"{group}={option}" for option in options if key in self.keys([f"{group}={option}"])), None)
 
-    def keys(self, overrides: Sequence[str]) -> list[str]:
-        config = self.compose(overrides)
-        content = OmegaConf.to_container(config)
-        assert isinstance(content, dict)
-        return [key for key, _ in flatten({str(name): value for name, value in content.items() if name != "hydra"})]
-
     def _encoding_hint(self) -> str:
         """Hydra reads only UTF-8, and misses a `# @package` line that follows a byte-order mark."""
         for file in (file for folder in self.folders for file in sorted(folder.glob("*/*.yaml"))):
@@ -152,6 +184,32 @@ class Composer:
             if data.startswith(codecs.BOM_UTF8) or b"\0" in data or "\ufffd" in data.decode(errors="replace"):
                 return f" The cause may be the encoding of {file}: save it as UTF-8 without a byte-order mark."
         return ""
+
+
+def resolve(tree: Tree) -> Tree:
+    """Our own two resolvers and references to whole values are quick. Anything else takes OmegaConf."""
+
+    def quickly(value: object, depth: int = 0) -> object:
+        if isinstance(value, dict):
+            return {key: quickly(item, depth) for key, item in value.items()}
+        if isinstance(value, list):
+            return [quickly(item, depth) for item in value]
+        if not isinstance(value, str) or "${" not in value:
+            return value
+        if found := re.fullmatch(r"\$\{(?:text:'([^'$\\]*)'|bundled:([\w./]+))\}", value):
+            return readable(value) if found[2] is None else str(ROOT / "bundled" / found[2])
+        if depth < 4 and (found := re.fullmatch(r"\$\{([\w.]+)\}", value)):
+            return quickly(reduce(dict.__getitem__, found[1].split("."), tree), depth + 1)
+        raise KeyError(value)
+
+    try:
+        return {key: quickly(value) for key, value in tree.items()}
+    except (KeyError, TypeError):
+        config = OmegaConf.create(tree)
+    try:
+        return cast(Tree, OmegaConf.to_container(config, resolve=True))
+    except OmegaConfBaseException as error:
+        raise RequestError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}.") from error
 
 
 def _nearest(word: str, known: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ Text is percent-encoded into a call of the `text` resolver. That form survives m
 which backslash escaping does not.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ from omegaconf import OmegaConf
 
 ROOT = Path(__file__).resolve().parents[2]
 GROUPS = ("hardware", "model", "adapter", "quantization", "scheduler", "vsa", "pipeline", "logger", "experiment")
-INTERNAL_KEYS = ("_target_", "needs", "stages", "task")
+INTERNAL_KEYS = ("_target_", "needs", "exact", "stages", "task", "driver")
 
 _PLAIN_WORD = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z][a-z0-9_]*", re.ASCII)
 _TEXT_CALL = re.compile(r""""?\$\{text:'([^']*)'\}"?""")
@@ -43,6 +44,16 @@ def readable(override: str) -> str:
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def simple_value(override: str) -> tuple[object] | None:
+    """The value as it stands in a config, if it is too plain to need Hydra's parser."""
+    text = override.partition("=")[2]
+    if text in ("null", "true", "false") or re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", text, re.ASCII):
+        return (json.loads(text),)
+    if _TEXT_CALL.fullmatch(text) and text[0] == text[-1] == '"':
+        return (text[1:-1],)
+    return (text,) if _PLAIN_WORD.fullmatch(text) else None
 
 
 def to_override(key: str, value: object, interpolations: bool = False) -> str:

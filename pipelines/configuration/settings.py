@@ -1,18 +1,12 @@
 """The composed config as typed objects. Past this point nothing sees Hydra."""
 
 import inspect
-import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cache
-from importlib import import_module
 from typing import Any, Literal
 
 import platformdirs
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from pydantic import TypeAdapter, ValidationError
 
 from components.backend import WeightFormat
 from components.errors import RequestError
@@ -20,15 +14,17 @@ from components.files import user_path
 from components.h3.attention import AttentionPolicy
 from components.h3.schedule import Scheduler
 from components.hardware import Hardware
+from components.request import RequestSettings
 from components.tracking.loggers import Logger
 from components.weights.adapters.settings import AdapterLayer
 from components.weights.cache.store import Cache
 from components.weights.model import ModelSettings
 from pipelines.configuration.overrides import GROUPS, flatten, readable
-from pipelines.graph import Graph, Stage
-from pipelines.request import RequestSettings
+from pipelines.configuration.stages import read_stage
+from pipelines.configuration.typing import import_target, instantiate, typed
+from pipelines.graph import Stage
 
-JOB_INPUTS = ("settings", "plan", "engine", "log")
+Tree = dict[str, Any]  # a config, or a part of one, as plain values
 
 
 @dataclass(frozen=True)
@@ -63,6 +59,7 @@ class Needs:
     width_multiple: int = 1
     min_capability: float = 0.0
     cuda_only: bool = False
+    options: str | None = None  # a dataclass that checks the options, in place of the format's own class
 
 
 @dataclass(frozen=True)
@@ -70,16 +67,20 @@ class Quantization:
     name: str
     needs: Needs
     target: str | None
-    options: dict[str, Any]
+    options: dict[str, object]
+
+    def check(self, dtype: str) -> None:
+        self._build(self.needs.options or self.target or "components.quantization.NoOptions", dtype)
 
     def build(self, dtype: str) -> WeightFormat | None:
-        if self.target is None:
-            return None
-        kind = _import(self.target)
-        options = self.options | ({"dtype": dtype} if "dtype" in inspect.signature(kind).parameters else {})
-        weight_format: WeightFormat = _typed(kind, options, "quantization.")
+        weight_format: WeightFormat | None = self._build(self.target, dtype) if self.target else None
         getattr(weight_format, "check", lambda: None)()
         return weight_format
+
+    def _build(self, target: str, dtype: str) -> Any:
+        kind = import_target(target)
+        options = self.options | ({"dtype": dtype} if "dtype" in inspect.signature(kind).parameters else {})
+        return typed(kind, options, "quantization.")
 
 
 @dataclass(frozen=True)
@@ -93,96 +94,51 @@ class Settings:
     attention: AttentionPolicy
     hardware: Hardware
     logger: Logger
-    task: Literal["generate", "decode", "convert", "tool"]
-    graph: Graph
+    stages: tuple[Stage, ...]
+    driver: str  # the function that feeds the session
+    exact: dict[str, object]  # the settings that take each lossy option to its exact counterpart
     # How these were arrived at, for the run's folder:
     choices: dict[str, str | None]
     overrides: list[str]
-    values: dict[str, Any]  # resolved, by dotted key
-    unresolved: dict[str, Any]
+    values: dict[str, object]  # resolved, by dotted key
+    unresolved: Tree
     config_dir: str | None
 
 
 def read_settings(
-    config: DictConfig, choices: Mapping[str, str | None], overrides: Sequence[str], config_dir: str | None
+    resolved: Tree, unresolved: Tree, choices: Mapping[str, str | None], overrides: Sequence[str], folder: str | None
 ) -> Settings:
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    try:
-        resolved, unresolved = (_plain(own, resolve) for resolve in (True, False))
-    except OmegaConfBaseException as error:
-        raise RequestError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}.") from error
-    groups = {name: resolved.get(name) for name in GROUPS if name != "experiment"}
-    for name, group in groups.items():
-        if not isinstance(group, dict):
+    groups = [name for name in GROUPS if name != "experiment"]
+    for name in groups:
+        if not isinstance(resolved.get(name), dict):
             raise RequestError(f"The group {name} needs one of its options. See --help.")
     request_keys = {field.name for field in fields(RequestSettings)}
-    quantization, pipeline = dict(resolved["quantization"]), resolved["pipeline"]
+    quantization = {"exact": "none"} | resolved["quantization"]
+    exact: dict[str, object] = {}
+    for name, group in ({name: resolved[name] for name in groups} | {"quantization": quantization}).items():
+        counterpart = group.get("exact", {})  # another option of the group, or values for some of its keys
+        exact |= {name: counterpart} if isinstance(counterpart, str) else dict(flatten(counterpart, f"{name}."))
     return Settings(
-        request=_typed(RequestSettings, {key: resolved[key] for key in request_keys & resolved.keys()}),
-        run=_typed(RunSettings, {key: resolved[key] for key in resolved.keys() - request_keys - groups.keys()}),
-        model=_instantiate(resolved, "model"),
-        adapters=_instantiate(resolved, "adapter").layers,
+        request=typed(RequestSettings, {key: resolved[key] for key in request_keys & resolved.keys()}),
+        run=typed(RunSettings, {key: resolved[key] for key in resolved.keys() - request_keys - set(groups)}),
+        model=instantiate(resolved["model"], "model"),
+        adapters=instantiate(resolved["adapter"], "adapter").layers,
         quantization=Quantization(
             str(choices["quantization"]),
-            _typed(Needs, quantization.pop("needs", {}), "quantization.needs."),
-            quantization.pop("_target_", None),
-            quantization,
+            typed(Needs, quantization.get("needs", {}), "quantization.needs."),
+            quantization.get("_target_"),
+            dict(flatten(quantization)),
         ),
-        scheduler=_instantiate(resolved, "scheduler"),
-        attention=_instantiate(resolved, "vsa"),
-        hardware=_instantiate(resolved, "hardware"),
-        logger=_instantiate(resolved, "logger"),
-        task=_typed(Literal["generate", "decode", "convert", "tool"], pipeline.get("task"), "pipeline.task"),
-        graph=Graph([_stage(name, node) for name, node in pipeline.get("stages", {}).items() if node], JOB_INPUTS),
+        scheduler=instantiate(resolved["scheduler"], "scheduler"),
+        attention=instantiate(resolved["vsa"], "vsa"),
+        hardware=instantiate(resolved["hardware"], "hardware"),
+        logger=instantiate(resolved["logger"], "logger"),
+        stages=tuple(read_stage(name, node) for name, node in resolved["pipeline"].get("stages", {}).items() if node),
+        driver=resolved["pipeline"].get("driver", "pipelines.drivers.single.run_job"),
+        exact=exact,
         choices={group: choices.get(group) for group in GROUPS},
         overrides=[readable(override) for override in overrides],
         values=dict(flatten(resolved)),
         unresolved=unresolved,
-        config_dir=config_dir,
+        config_dir=folder,
     )
-
-
-def _plain(config: DictConfig, resolve: bool) -> dict[str, Any]:
-    content = OmegaConf.to_container(config, resolve=resolve)
-    assert isinstance(content, dict)
-    return {str(key): value for key, value in content.items()}
-
-
-def _stage(name: str, node: dict[str, Any]) -> Stage:
-    constants = {key: value for key, value in node.items() if key not in ("_target_", "reads")}
-    reads = _typed(dict[str, str], node.get("reads", {}), f"pipeline.stages.{name}.reads.")
-    return Stage(name, _import(node.get("_target_")), reads, constants)
-
-
-def _instantiate(resolved: dict[str, Any], group: str) -> Any:
-    """Hydra's own `instantiate` checks no types, and would interpolate resolved text a second time."""
-    arguments = dict(resolved[group])
-    return _typed(_import(arguments.pop("_target_", None)), arguments, f"{group}.")
-
-
-def _import(target: object) -> Callable[..., Any]:
-    module, _, name = str(target).rpartition(".")
-    try:
-        found: Callable[..., Any] = getattr(import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise RequestError(f"_target_: {target} cannot be imported ({error}). Is its folder on PYTHONPATH?") from error
-    return found
-
-
-def _typed(kind: Any, values: object, prefix: str = "") -> Any:
-    try:
-        text = json.dumps(values, ensure_ascii=False).encode()
-        return _validator(kind).validate_json(text, strict=True, extra="forbid")
-    except UnicodeEncodeError as error:
-        raise RequestError("A prompt or path is not valid UTF-8. Retype it, or rename the file.") from error
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = prefix + ".".join(str(part) for part in fault["loc"] if str(part).islower() or isinstance(part, int))
-        if fault["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
-            raise RequestError(f"There is no setting {key!r}. See --help.") from error
-        raise RequestError(f"{key}={fault['input']!r} is wrong: {fault['msg'].lower()}.") from error
-
-
-@cache
-def _validator(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)

@@ -1,14 +1,19 @@
 """Turning `auto` into a schedule and an attention policy, and refusing combinations that cannot work."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from components.errors import RequestError
+from components.errors import RequestError, ResourceError
 from components.h3.attention import AttentionPolicy, Auto, Dense, Sol, Trained
 from components.h3.config import TransformerConfig
 from components.h3.schedule import Recipe, Schedule, off_recipe_warning
+from components.hardware import Device
 from components.weights.adapters.adapter import Adapter
+from components.weights.cache.keys import Packing
 from components.weights.sources.transformer_source import TransformerSource
 from pipelines.configuration.settings import Quantization, Settings
+
+FP8_CAPABILITY = 8.9
 
 Warn = Callable[[str], None]
 
@@ -19,14 +24,29 @@ def check_backend(settings: Settings) -> None:
     if needs.backend not in (None, hardware.backend):
         choices = "none, fp8 or fp8_te" if hardware.backend == "torch" else "none, int8, int6 or int4"
         raise RequestError(f"{both} are of different back ends. On {hardware.backend}, use quantization={choices}.")
+    quantization.check(hardware.dtype)
     if needs.cuda_only and hardware.device != "cuda":
         raise RequestError(f"{both} do not go together: it needs CUDA. Use quantization=fp8.")
     if needs.min_capability and hardware.device == "cuda" and hardware.dtype == "float32":
         raise RequestError(f"{both} need hardware.dtype=bfloat16, in which CUDA returns an FP8 product.")
+    if getattr(settings.attention, "precision", None) == "fp8" and hardware.backend != "torch":
+        raise RequestError(f"vsa.precision=fp8 runs only on torch, not with hardware={settings.choices['hardware']}.")
     if isinstance(settings.attention, Sol) and hardware.backend != "torch":
         raise RequestError(
             f"vsa=sol runs only on torch, not with hardware={settings.choices['hardware']}. Use vsa=auto."
         )
+
+
+def check_capability(settings: Settings, attention: AttentionPolicy, device: Device) -> None:
+    wanted = {"quantization": (settings.quantization.name, settings.quantization.needs.min_capability, "none")}
+    if getattr(attention, "precision", None) == "fp8" and settings.hardware.kernels == "fast":
+        wanted["vsa.precision"] = "fp8", FP8_CAPABILITY, "auto"
+    for key, (value, needed, other) in wanted.items():
+        if device.capability is not None and device.capability < needed:
+            raise ResourceError(
+                f"{key}={value} needs compute capability {needed}, and the {device.name} has {device.capability}. "
+                f"Use {key}={other}."
+            )
 
 
 def check_widths(config: TransformerConfig, quantization: Quantization) -> None:
@@ -36,6 +56,25 @@ def check_widths(config: TransformerConfig, quantization: Quantization) -> None:
             f"quantization={quantization.name} needs widths that are multiples of {multiple}, and this model's are "
             f"{config.hidden}, {config.inner} and {config.ffn}. Use quantization=none."
         )
+
+
+def choose_packing(settings: Settings, source: TransformerSource, adapters: Sequence[Adapter], warn: Warn) -> Packing:
+    hardware, asked = settings.hardware, settings.quantization
+    as_arrived = source.packed_bits is not None and asked.options.get("bits") == source.packed_bits
+    if source.packed_bits and not as_arrived:
+        warn(
+            f"{source.location} is already int{source.packed_bits}, and is unpacked for "
+            f"quantization={asked.name}. On MLX, quantization=int{source.packed_bits} uses it as it is."
+        )
+    for adapter in adapters if as_arrived else ():
+        packed = [name for name in adapter.deltas if all(p.encoding for p in source.checkpoint().pieces.get(name, ()))]
+        if adapter.settings.mode == "merge" or packed:
+            reason = f"its dense update of {packed[0]}" if packed else "adapter.mode=merge"
+            raise RequestError(
+                f"{source.location} is used as it was quantized, so {adapter.file.name} can only be a run-time branch, "
+                f"which rules out {reason}. Leave model.transformer unset to merge into the source weights."
+            )
+    return Packing(hardware.backend, hardware.dtype, asked.name, asked.options, asked.target is not None, as_arrived)
 
 
 def choose_schedule(
@@ -121,7 +160,7 @@ def _without_gates(asked: AttentionPolicy, config: TransformerConfig, steps: int
 def _trained(asked: Trained, sparsity: float | None, weights: str) -> Trained:
     if sparsity is None:
         raise RequestError(f"Nothing says at which sparsity to run {weights}. Give vsa.sparsity.")
-    return Trained(sparsity=sparsity, dense_steps=asked.dense_steps, dense_layers=asked.dense_layers)
+    return replace(Trained(**vars(asked)), sparsity=sparsity)
 
 
 def _check_baked_ladder(source: TransformerSource, schedule: Schedule) -> None:

@@ -1,36 +1,35 @@
-"""Choosing where the large models wait: the quickest arrangement that the memory allows."""
+"""Choosing where the large models wait: the quickest arrangement in which every stage fits the memory."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from components.errors import ResourceError
 from components.files import format_bytes
-from components.hardware import Hardware, Holding
-from components.tracking.memory import host_memory_limit
-from pipelines.planning.memory import Holdings, LargeModel, Need, estimate
+from components.footprint import Footprint
+from components.hardware import Hardware, Holding, Holdings, LargeModel, keeps_small_models
+from components.tracking.memory import host_memory_free, host_memory_limit
+from pipelines.graph import Graph
 from pipelines.planning.plan import Plan
 
+PROCESS_BYTES = 600 << 20  # Python and the libraries
+RING_ROUNDING = 1.6  # PyTorch rounds the pinned buffers that layers pass through up to powers of two
 # The share of memory that a plan aims to stay within. The estimates leave out fragmentation and the frameworks'
 # workspaces, and a Mac also runs its owner's other programs.
 COMFORTABLE_SHARE = {"cpu": 0.9, "cuda": 0.9, "metal": 0.8}
-
-# The relative time that a holding adds to a request, from the bytes that it moves and how often it moves them.
-_COSTS: dict[LargeModel, dict[Holding, int]] = {
-    "text_encoder": {
-        Holding("streamed", True): 2,
-        Holding("staged", True): 3,
-        Holding("streamed"): 8,
-        Holding("staged"): 9,
-    },
-    "transformer": {
-        Holding("staged", True): 3,
-        Holding("staged"): 7,
-        Holding("streamed", True): 20,
-        Holding("streamed"): 80,
-    },
-    "vae": {Holding("staged", True): 1, Holding("staged"): 2, Holding("streamed", True): 15, Holding("streamed"): 30},
+# The relative time that a holding adds to a request, from the bytes that it moves and how often it moves them:
+# staged and streamed from the host, then staged and streamed from the disk.
+_COSTS: dict[LargeModel, tuple[int, ...]] = {
+    "text_encoder": (3, 2, 9, 8),
+    "transformer": (3, 20, 7, 80),
+    "vae": (1, 15, 2, 30),
 }
+
+
+class Need(NamedTuple):
+    device: int
+    host: int
 
 
 @dataclass(frozen=True)
@@ -54,29 +53,62 @@ class MemoryPlan:
                     )
 
 
-def plan_memory(plan: Plan, device_bytes: int | None, reuse: bool) -> MemoryPlan:
+def plan_memory(plan: Plan, graph: Graph, device_bytes: int | None, reuse: bool) -> MemoryPlan:
     """`device_bytes` is None where the device was not looked at. `reuse` says that more requests will follow."""
-    hardware = plan.settings.hardware
-    available = _available(hardware, device_bytes)
-    models: tuple[LargeModel, ...] = get_args(LargeModel)
-    arrangements = [
-        dict(zip(models, held, strict=True)) for held in product(*(_options(m, hardware, reuse) for m in models))
-    ]
-    arrangements.sort(key=lambda holdings: sum(_COSTS[model].get(held, 0) for model, held in holdings.items()))
-    candidates = [MemoryPlan(holdings, estimate(plan, holdings, reuse), available) for holdings in arrangements]
-    return min(candidates, key=lambda candidate: max(candidate.share_used(), COMFORTABLE_SHARE[hardware.device]))
+    hardware, footprints = plan.settings.hardware, [declared.memory(plan) for declared in graph.declared]
+    available, comfortable = _available(hardware, device_bytes), COMFORTABLE_SHARE[hardware.device]
+    # Pinned memory cannot be paged out, so it must not count on what other programs are using.
+    pinnable = available.host if hardware.host_memory_gib else host_memory_free()
+    blocks = plan.files.config.blocks if plan.denoising else 1
+    options = [dict(_options(model, hardware, reuse, blocks)) for model in get_args(LargeModel)]
+    tried = []
+    for held in sorted(product(*options), key=lambda held: sum(map(dict.__getitem__, options, held))):
+        holdings: Holdings = dict(zip(get_args(LargeModel), held, strict=True))
+        candidate = MemoryPlan(holdings, dict(_needs(graph, footprints, holdings, hardware, reuse)), available)
+        pins = any(holding.on_host for holding in held)
+        if not pins or max(need.host for need in candidate.needs.values()) <= comfortable * pinnable:
+            if candidate.share_used() <= comfortable:
+                return candidate
+            tried.append(candidate)
+    return min(tried, key=MemoryPlan.share_used)
 
 
-def _options(model: LargeModel, hardware: Hardware, reuse: bool) -> list[Holding]:
+def _options(model: LargeModel, hardware: Hardware, reuse: bool, blocks: int) -> Iterator[tuple[Holding, float]]:
     choice = getattr(hardware.placements, model)
+    if choice == "resident" or (choice == "auto" and reuse):
+        yield Holding("resident"), 0
+    movable = (Holding(placement, on_host) for on_host in (True, False) for placement in ("staged", "streamed"))
+    for held, cost in zip(movable, _COSTS[model], strict=True):
+        # A host copy pays only if it is read again, and only where the host's memory is not the device's.
+        read_again = reuse or (held.placement == "streamed" and model != "text_encoder")
+        if choice in ("auto", held.placement) and (
+            not held.on_host or (read_again and not hardware.shares_host_memory)
+        ):
+            if (model, choice, held.placement) != ("transformer", "auto", "streamed"):
+                yield held, cost
+                continue
+            first_reading = 0 if reuse and held.on_host else _COSTS[model][2]
+            for share in (kept / blocks for kept in range(blocks)):
+                yield Holding("streamed", held.on_host, share), first_reading + cost * (1 - share)
 
-    def is_useful(holding: Holding) -> bool:
-        """A host copy pays only if it is read again, and only where the host's memory is not the device's."""
-        read_again = reuse or (holding.placement == "streamed" and model != "text_encoder")
-        return not holding.on_host or (read_again and not hardware.shares_host_memory)
 
-    options = [Holding("resident")] if choice == "resident" or (choice == "auto" and reuse) else []
-    return options + [held for held in _COSTS[model] if choice in ("auto", held.placement) and is_useful(held)]
+def _needs(
+    graph: Graph, footprints: list[Footprint], holdings: Holdings, hardware: Hardware, reuse: bool
+) -> Iterator[tuple[str, Need]]:
+    for index, (stage, own) in enumerate(zip(graph.stages, footprints, strict=True)):
+        device, host, still_read = own.working, PROCESS_BYTES + own.host, graph.read_from(index)
+        for other_index, other in enumerate(footprints if reuse else footprints[: index + 1]):
+            device += other.small_model * (other_index != index and keeps_small_models(holdings))
+            if other.model:
+                held, name = holdings[other.model], graph.stages[other_index].name
+                in_use = other_index == index or (other.handed_on and other_index < index and name in still_read)
+                whole = held.placement == "resident" or (in_use and held.placement == "staged")
+                device += other.weights if whole else held.kept_share * other.weights + in_use * other.streamed
+                host += held.on_host * (1 - held.kept_share) * other.weights
+                host += other.kept_on_host * (held.on_host or held.placement == "resident")
+                host += RING_ROUNDING * other.streamed * (in_use and not hardware.shares_host_memory)
+        on_device = 0 if (hardware.backend, hardware.device) == ("torch", "cpu") else device
+        yield stage.name, Need(int(on_device), int(host + device * hardware.shares_host_memory))
 
 
 def _available(hardware: Hardware, device_bytes: int | None) -> Need:

@@ -1,118 +1,99 @@
 """The prompt and the keyframes, encoded. A keyframe enters twice: as vision tokens in the prompt, and as latents."""
 
-from __future__ import annotations
-
-import hashlib
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
-from numpy.typing import NDArray
 
+from components import footprint
 from components.errors import NumericError, RequestError
-from components.h3.decoding import PIXEL_MEAN, PIXEL_STD
 from components.h3.layout import Floats
+from components.latents import from_vae_scale, normalized_pixels, sample_posterior
 from components.media.pictures import save_png
-from components.weights.cache.digests import digests, file_digest
-from components.weights.cache.store import CacheUnwritable, Entry, cache_key
+from components.request import Keyframe
+from components.weights.cache.prompts import EncodedPrompt, cached_prompt
+from components.weights.cache.store import cache_key
+from components.weights.inventory import PartFiles, PromptFiles
+from pipelines.configuration.settings import RunSettings
 from pipelines.engine import Engine
+from pipelines.graph import Declared
 from pipelines.log import Log
-from pipelines.planning.plan import Plan
-from pipelines.request import Keyframe
-from pipelines.stages.files import Files
-from pipelines.stages.latents import latent_statistics
+from pipelines.record import Reported
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-POSTERIOR_SEED = 42
-_PROMPT_FILE = "prompt.safetensors"
+Keyframes = tuple[Keyframe, ...]
 
 
-@dataclass(frozen=True)
-class EncodedPrompt:
-    text: Tensor
-    is_vision: NDArray[np.bool_]
-
-
-def save_keyframes(plan: Plan, log: Log) -> tuple[Keyframe, ...]:
-    for keyframe in plan.request.keyframes:
+@Declared(writes=True)
+def save_keyframes(keyframes: Keyframes, log: Log) -> Keyframes:
+    for keyframe in keyframes:
         save_png(log.folder / f"{keyframe.anchor}_frame.png", keyframe.pixels)
-    return plan.request.keyframes
+    return keyframes
 
 
-def encode_prompt(plan: Plan, engine: Engine, log: Log, files: Files, keyframes: tuple[Keyframe, ...]) -> EncodedPrompt:
-    import torch
+@Declared(
+    files=("text",),
+    picture_files=("vision",),
+    memory=lambda plan: footprint.encoding_prompt(
+        plan.settings.hardware, plan.weights_of("text"), plan.weights_of("vision"), plan.estimated_text_rows
+    ),
+)
+def encode_prompt(
+    prompt: str, keyframes: Keyframes, encoder: PromptFiles, width: int, run: RunSettings, engine: Engine, log: Log
+) -> Reported[EncodedPrompt]:
+    def encode() -> EncodedPrompt:
+        return _encode(prompt, keyframes, encoder, width, engine, log)
 
-    from components.weights.formats.tensor_files import load_tensors, save_tensors
-
-    entry = _prompt_entry(plan, files, keyframes) if plan.settings.run.prompt_cache else None
-    hit = entry is not None and entry.manifest() is not None
-    log.fields["prompt_cache"] = {"key": entry and entry.folder.name, "hit": hit}
-    if entry and hit:
-        saved = load_tensors(entry.folder / _PROMPT_FILE)
-        return EncodedPrompt(saved["text"], saved["is_vision"].numpy())
-    prompt = _run_encoder(plan, engine, log, files, keyframes)
-
-    def build(folder: Path) -> dict[str, Any]:
-        save_tensors(folder / _PROMPT_FILE, {"text": prompt.text, "is_vision": torch.from_numpy(prompt.is_vision)})
-        return {"description": f"{len(prompt.text)} rows, {len(keyframes)} pictures"}
-
-    try:
-        if entry:
-            entry.publish(prompt.text.nbytes, build)
-    except CacheUnwritable as error:
-        log.warn(f"The prompt's encoding is not cached. {error}")
-    return prompt
+    if not run.prompt_cache:
+        return Reported(encode(), {"prompt_cache": {"key": None, "hit": False}})
+    key = cache_key(
+        encoder=encoder.text.content + (encoder.vision.content if keyframes else []),
+        config=encoder.text.part.config,
+        tokenizer=encoder.tokenizer_content + ([encoder.processor_content] if keyframes else []),
+        arithmetic=[engine.hardware.backend, engine.hardware.device, engine.hardware.dtype],
+        prompt=prompt,
+        pictures=[[frame.pixels.shape, frame.digest] for frame in keyframes],
+    )
+    encoded, hit = cached_prompt(run.cache.entry("prompts", key), encode, log)
+    return Reported(encoded, {"prompt_cache": {"key": key, "hit": hit}})
 
 
-def encode_keyframes(plan: Plan, engine: Engine, keyframes: tuple[Keyframe, ...]) -> list[Floats]:
-    """[24, 1, h, w] for each, sampled from the posterior and rounded through float16, as in training."""
+@Declared(
+    picture_files=("picture_encoder",),
+    memory=lambda plan: footprint.encoding_pictures(plan.weights_of("picture_encoder"), plan.request.geometry),
+)
+def encode_keyframes(keyframes: Keyframes, vae: PartFiles, engine: Engine, log: Log) -> list[Floats]:
+    """[24, 1, h, w] for each."""
     if not keyframes:
         return []
-    import torch
-
-    part = plan.parts["picture_encoder"].open()
-    pixels = (np.stack([keyframe.pixels for keyframe in keyframes]) / 255 - PIXEL_MEAN) / PIXEL_STD
-    moments = engine.backend.picture_encoder(part)(np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), dtype=np.float32))
-    means, log_variances = np.split(moments[:, :, None], 2, axis=1)
-    noise = torch.randn(means.shape[1:], generator=torch.Generator().manual_seed(POSTERIOR_SEED)).numpy()
-    sampled = (means + np.exp(0.5 * log_variances.clip(-30, 20)) * noise).astype(np.float16).astype(np.float32)
-    mean, std = latent_statistics(part, trailing_axes=3)
-    return list((sampled - mean) / std)
-
-
-def _run_encoder(plan: Plan, engine: Engine, log: Log, files: Files, keyframes: tuple[Keyframe, ...]) -> EncodedPrompt:
-    from components.tokenizer import tokenize_prompt
-
-    model, text = plan.model, plan.parts["text"].open()
-    pictures = [keyframe.pixels for keyframe in keyframes]
-    processor = model.processor_config() if pictures else None
-    tokens = tokenize_prompt(model.tokenizer_files()[0].parent, plan.request.prompt, pictures, processor)
-    vocabulary, width = text.tensors["model.language_model.embed_tokens.weight"].shape
-    if tokens.ids.max() >= vocabulary or width != plan.transformer.config.text_dim:
-        raise RequestError(f"The tokenizer and text encoder in {model.root} do not belong with this transformer.")
     with log.loading():
-        encoder = engine.model("text_encoder", files.text_encoder, lambda held: engine.backend.text_encoder(text, held))
+        encode = engine.small_model("picture encoder", vae.identity, lambda: engine.backend.picture_encoder(vae.part))
+    moments = encode(normalized_pixels(np.stack([keyframe.pixels for keyframe in keyframes])))
+    return [from_vae_scale(sample_posterior(own[:, None]), vae.part) for own in moments]
+
+
+def _encode(
+    prompt: str, keyframes: Keyframes, files: PromptFiles, width: int, engine: Engine, log: Log
+) -> EncodedPrompt:
+    from components.tokenizer import Patcher, Tokenizer
+
+    backend, text, vision, patches = engine.backend, files.text, files.vision, None
+    with log.loading():
+        tokenizer = engine.keep("tokenizer", files.tokenizer_content, lambda: Tokenizer(files.tokenizer[0].parent))
+    if keyframes:
+        patcher = engine.keep("patcher", files.processor_content, lambda: Patcher(files.processor))
+        patches = patcher([keyframe.pixels for keyframe in keyframes])
+    tokens = tokenizer.prompt(prompt, patches)
+    vocabulary, own_width = text.part.tensors["model.language_model.embed_tokens.weight"].shape
+    if tokens.ids.max() >= vocabulary or own_width != width:
+        raise RequestError(f"The tokenizer and text encoder in {files.model.root} do not belong with this transformer.")
+    seen = None
+    if keyframes:
+        with log.loading():
+            tower = engine.small_model("vision", vision.identity, lambda: backend.vision_tower(vision.part))
+        seen = tower(tokens)
+        del tower  # so that one which is not kept is gone before the first layer is read
+    with log.loading():
+        encoder = engine.model("text_encoder", text.identity, lambda held: backend.text_encoder(text.part, held))
         encoder.preload()
-    seen = engine.backend.vision_tower(plan.parts["vision"].open())(tokens) if pictures else None
     hidden = encoder.encode(tokens, seen, log.tick)
     encoder.release()
     if not hidden.isfinite().all():
         raise NumericError("The text encoder produced NaN or Inf. Check that its files are whole.")
     return EncodedPrompt(hidden, tokens.is_vision)
-
-
-def _prompt_entry(plan: Plan, files: Files, keyframes: tuple[Keyframe, ...]) -> Entry:
-    cache, hardware = plan.settings.run.cache, plan.settings.hardware
-    small_files = [*plan.model.tokenizer_files(), *([plan.model.processor_config()] if keyframes else [])]
-    key = cache_key(
-        encoder=files.text_encoder + (digests(plan.parts["vision"].files, cache) if keyframes else []),
-        config=plan.parts["text"].open().config,
-        tokenizer=[file_digest(file, cache) for file in small_files],
-        arithmetic=[hardware.backend, hardware.device, hardware.dtype],
-        prompt=plan.request.prompt,
-        pictures=[[frame.pixels.shape, hashlib.sha256(frame.pixels.tobytes()).hexdigest()] for frame in keyframes],
-    )
-    return cache.entry("prompts", key)

@@ -1,47 +1,64 @@
 """Latents to sound and to the MP4. Each chunk of frames is encoded while the next one is decoded."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from components import footprint
 from components.errors import NumericError
+from components.h3.geometry import Geometry
 from components.h3.layout import Floats
+from components.latents import Latents, to_vae_scale
 from components.media.mp4 import write_mp4
 from components.media.sound import fit_sound
 from components.tracking.distances import psnr
-from components.weights.cache.digests import digests
+from components.weights.inventory import PartFiles
 from pipelines.engine import Engine
+from pipelines.graph import Declared
 from pipelines.log import Log
-from pipelines.planning.plan import Plan
-from pipelines.request import Keyframe
+from pipelines.record import Reported
 from pipelines.run_folder import VIDEO
-from pipelines.stages.latents import Latents, latent_statistics
+from pipelines.stages.conditioning import Keyframes
 
 PICTURE_ONLY = "picture_only.mp4"
 
 
-def decode_audio(plan: Plan, engine: Engine, latents: Latents) -> tuple[Floats, int]:
+@Declared(
+    files=("audio_decoder",),
+    memory=lambda plan: footprint.decoding_audio(plan.weights_of("audio_decoder"), plan.request.geometry),
+)
+def decode_audio(latents: Latents, vae: PartFiles, engine: Engine, log: Log) -> tuple[Floats, int]:
     """The waveform, [2, samples], and its sample rate."""
-    part = plan.parts["audio_decoder"].open()
-    mean, std = latent_statistics(part, trailing_axes=1)
-    return engine.backend.audio_decoder(part)(latents.audio * std + mean), int(part.config.get("sampling_rate", 32000))
-
-
-def decode_video(
-    plan: Plan, engine: Engine, log: Log, latents: Latents, sound: tuple[Floats, int], keyframes: tuple[Keyframe, ...]
-) -> None:
-    source, geometry = plan.parts["video_decoder"], plan.request.geometry
-    part = source.open()
-    identity = (digests(source.files, plan.settings.run.cache), part.config)
     with log.loading():
-        decoder = engine.model("vae", identity, lambda held: engine.backend.video_decoder(part, held))
+        decode = engine.small_model("audio decoder", vae.identity, lambda: engine.backend.audio_decoder(vae.part))
+    return decode(to_vae_scale(latents.audio, vae.part)), int(vae.part.config.get("sampling_rate", 32000))
+
+
+@Declared(
+    files=("video_decoder",),
+    memory=lambda plan: footprint.decoding_video(
+        plan.settings.hardware, plan.weights_of("video_decoder"), plan.request.geometry
+    ),
+    writes=True,
+)
+def decode_video(
+    latents: Latents,
+    sound: tuple[Floats, int],
+    keyframes: Keyframes,
+    geometry: Geometry,
+    vae: PartFiles,
+    engine: Engine,
+    log: Log,
+) -> Reported[Path]:
+    with log.loading():
+        decoder = engine.model("vae", vae.identity, lambda held: engine.backend.video_decoder(vae.part, held))
         decoder.preload()
-    mean, std = latent_statistics(part, trailing_axes=3)
     ends: dict[str, NDArray[np.uint8]] = {}
 
     def chunks() -> Iterator[NDArray[np.uint8]]:
-        for chunk in decoder.decode(latents.video * std + mean, log.tick):
+        for chunk in decoder.decode(to_vae_scale(latents.video, vae.part), log.tick):
             ends.setdefault("first", chunk[0].copy())
             ends["last"] = chunk[-1].copy()
             yield chunk
@@ -55,8 +72,12 @@ def decode_video(
     for warning in fitted.warnings:
         log.warn(warning)
     write_mp4(log.folder / VIDEO, chunks(), geometry.width, geometry.height, fitted)
-    log.fields |= {
-        "video_path": str(log.folder / VIDEO),
-        "audio_gain": fitted.gain,
-        "keyframe_psnr": {keyframe.anchor: psnr(keyframe.pixels, ends[keyframe.anchor]) for keyframe in keyframes},
-    }
+    return Reported(
+        log.folder / VIDEO,
+        {
+            "video_path": str(log.folder / VIDEO),
+            "audio_gain": fitted.gain,
+            "keyframe_psnr": {keyframe.anchor: psnr(keyframe.pixels, ends[keyframe.anchor]) for keyframe in keyframes},
+            "kernels": decoder.kernels(),
+        },
+    )

@@ -1,101 +1,84 @@
-"""The denoising loop, which serves both back ends."""
+"""Denoising: the request's noise, and the loop as a user watches it."""
 
 import time
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from components.backend import Array, Backend, Conditioning, Predictor, forward
+from components.backend import Conditioning, forward
 from components.errors import NumericError
-from components.h3.attention import Trained
+from components.h3.attention import AttentionPolicy, Trained
 from components.h3.config import AUDIO_CHANNELS, PATCH_WIDTH
 from components.h3.layout import Floats, Layout, patchify
+from components.h3.sampling import Streams, sample
 from components.h3.schedule import KEYFRAME_TIMESTEP, Schedule
 from components.h3.tiles import box_order
+from components.latents import Latents, Noise
+from components.request import Request
+from components.weights.cache.prompts import EncodedPrompt
 from pipelines.engine import Engine
+from pipelines.graph import Declared
 from pipelines.log import Log
-from pipelines.planning.plan import Plan
-from pipelines.stages.conditioning import EncodedPrompt
-from pipelines.stages.latents import Latents
+from pipelines.record import Reported
 from pipelines.stages.loading import LoadedTransformer
 
-STREAMS = ("video", "audio")
+
+@Declared(once=True)
+def warm_up(request: Request, attention: AttentionPolicy, model: LoadedTransformer, prompt: EncodedPrompt) -> None:
+    model.transformer.warm_up(_layout(request, attention, prompt), attention)
 
 
-class Noise:
-    """Draws as diffusers does, on the CPU, so that a seed means the same on every back end. The order matters."""
-
-    def __init__(self, seed: int) -> None:
-        import torch
-
-        self.generator = torch.Generator().manual_seed(seed)
-
-    def draw(self, *shape: int) -> Floats:
-        import torch
-
-        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu").numpy()
-
-
-def warm_up(plan: Plan, model: LoadedTransformer, prompt: EncodedPrompt) -> None:
-    model.transformer.warm_up(_layout(plan, prompt), plan.transformer.attention)
-
-
+@Declared(files=("transformer",), memory=lambda plan: plan.transformer.size.denoising(plan.estimated_rows))
 def denoise(
-    plan: Plan, engine: Engine, log: Log, model: LoadedTransformer, prompt: EncodedPrompt, keyframes: list[Floats]
-) -> Latents:
-    backend, geometry, layout = engine.backend, plan.request.geometry, _layout(plan, prompt)
-    noise, clean = Noise(plan.request.seed), np.float32(KEYFRAME_TIMESTEP)
-    noised = [patchify(clean * latents + (1 - clean) * noise.draw(*latents.shape)) for latents in keyframes]
-    start = layout.pack_video(noise.draw(*geometry.video_shape)), noise.draw(geometry.audio_rows, AUDIO_CHANNELS)
-
-    def fresh_noise() -> list[Array]:
-        video = noise.draw(geometry.video_rows, PATCH_WIDTH)[layout.video_order]
-        return [backend.to_device(video), backend.to_device(noise.draw(geometry.audio_rows, AUDIO_CHANNELS))]
-
-    predict = model.transformer.predictor(
-        Conditioning(layout, plan.transformer.attention, prompt.text, noised, model.modulation)
-    )
-    rows = sample(predict, [backend.to_device(x) for x in start], plan.transformer.schedule, fresh_noise, backend, log)
-    log.fields |= {"rows": layout.rows, "kernels": predict.kernels(), "exact_share": predict.exact_share()}
-    model.transformer.release()
-    video, audio = map(backend.to_numpy, rows)
-    return Latents(layout.unpack_video(video), layout.unpack_audio(audio))
-
-
-def sample(
-    predict: Predictor,
-    rows: list[Array],
+    request: Request,
     schedule: Schedule,
-    fresh_noise: Callable[[], list[Array]],
-    backend: Backend,
+    attention: AttentionPolicy,
+    model: LoadedTransformer,
+    prompt: EncodedPrompt,
+    keyframes: list[Floats],
+    engine: Engine,
     log: Log,
-) -> list[Array]:
-    """One forward a step gives both streams' velocities, which point at the data. Each has its own sigmas."""
-    sigmas = (schedule.video_sigmas, schedule.audio_sigmas)
-    step_seconds = log.fields["step_seconds"] = []
+) -> Reported[Latents]:
+    backend, geometry, layout = engine.backend, request.geometry, _layout(request, attention, prompt)
+    noise, clean = Noise(request.seed), np.float32(KEYFRAME_TIMESTEP)
+    given = [patchify(clean * latents + (1 - clean) * noise.draw(*latents.shape)) for latents in keyframes]
+
+    def with_audio_noise(video: Floats) -> Streams:
+        return Streams(backend.to_device(video), backend.to_device(noise.draw(geometry.audio_rows, AUDIO_CHANNELS)))
+
+    rows = with_audio_noise(layout.pack_video(noise.draw(*geometry.video_shape)))
+    predictor = model.transformer.predictor(Conditioning(layout, attention, prompt.text, given, model.modulation))
+    steps = sample(
+        partial(forward, predictor, after_block=log.stop_if_cancelled),
+        rows,
+        schedule,
+        lambda: with_audio_noise(noise.draw(geometry.video_rows, PATCH_WIDTH)[layout.video_order]),
+    )
     log.tick(0, schedule.steps)
-    for step in range(schedule.steps):
-        started = time.perf_counter()
-        velocities = forward(predict, rows[0], rows[1], step)
-        noises = fresh_noise() if schedule.renoise else None
-        for index, stream in enumerate(STREAMS):
-            now, following = sigmas[index][step : step + 2]
-            if noises is None:
-                rows[index] = rows[index] + (now - following) * velocities[index]
-            else:
-                rows[index] = (1 - following) * (rows[index] + now * velocities[index]) + following * noises[index]
-            if not backend.all_finite(rows[index]):
+    times = [time.perf_counter()]
+    for step in steps:
+        rows = step.rows
+        for stream, values in rows._asdict().items():
+            if not backend.all_finite(values):
                 raise NumericError(
-                    f"The {stream} latents hold NaN or Inf after step {step + 1} of {schedule.steps}. "
+                    f"The {stream} latents hold NaN or Inf after step {step.index + 1} of {schedule.steps}. "
                     "Try a lower adapter.strength, quantization=none or hardware.kernels=plain."
                 )
-        step_seconds.append(time.perf_counter() - started)
-        log.tick(step + 1, schedule.steps)
-    return rows
+        times.append(time.perf_counter())
+        log.tick(step.index + 1, schedule.steps)
+    model.transformer.release()
+    return Reported(
+        Latents(layout.unpack_video(backend.to_numpy(rows.video)), layout.unpack_audio(backend.to_numpy(rows.audio))),
+        {
+            "rows": layout.rows,
+            "step_seconds": np.diff(times).tolist(),
+            "kernels": predictor.kernels(),
+            "exact_share": predictor.exact_share(),
+        },
+    )
 
 
-def _layout(plan: Plan, prompt: EncodedPrompt) -> Layout:
-    geometry = plan.request.geometry
-    tiled = isinstance(plan.transformer.attention, Trained)
-    order = box_order(geometry) if tiled else np.arange(geometry.video_rows)
-    return Layout(geometry, prompt.is_vision, plan.request.given, order)
+def _layout(request: Request, attention: AttentionPolicy, prompt: EncodedPrompt) -> Layout:
+    geometry = request.geometry
+    order = box_order(geometry) if isinstance(attention, Trained) else np.arange(geometry.video_rows)
+    return Layout(geometry, prompt.is_vision, request.given, order)

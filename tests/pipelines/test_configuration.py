@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 import h3run
 from components.errors import RequestError, ResourceError
+from components.request import resolve_request
 from pipelines.configuration.arguments import parse_arguments
 from pipelines.configuration.composer import Composer
 from pipelines.configuration.overrides import GROUPS, ROOT
-from pipelines.configuration.saved import config_files, save_config, with_replay
-from pipelines.request import resolve_request
+from pipelines.configuration.saved import save_config, with_replay
+from pipelines.session import wire
 from tests.support.runs import picture
 
 COMPOSER = Composer()
@@ -39,7 +40,8 @@ AWKWARD += ["???", " a  b ", "\\", "100%25", '"a" and "b"', "=1+1", "-m", "${tex
 
 def typed(*argv):
     arguments = parse_arguments(argv)
-    return Composer(arguments.config_dir).settings(with_replay(arguments.overrides))
+    composer = Composer(arguments.config_dir) if arguments.config_dir else COMPOSER
+    return composer.settings(with_replay(arguments.overrides, composer))
 
 
 def request_of(*argv):
@@ -55,7 +57,7 @@ def test_every_group_has_a_folder_of_options():
 def test_every_option_composes_and_instantiates(group, option):
     chosen = COMPOSER.settings([f"{group}={option}", *REQUIRED.get((group, option), [])])
     assert chosen.choices[group] == option
-    assert chosen.graph.stages
+    assert wire(chosen).stages
     if chosen.quantization.needs.cuda_only:
         with pytest.raises(ResourceError, match="Transformer Engine"):
             chosen.quantization.build("bfloat16")
@@ -84,7 +86,7 @@ def test_hardware_sets_defaults_and_the_command_line_wins():
 def test_any_prompt_survives_the_command_line_the_saved_config_and_a_replay(tmp_path_factory, prompt):
     folder, chosen = tmp_path_factory.mktemp("run"), typed(f"prompt={prompt}")
     assert chosen.request.prompt == chosen.values["prompt"] == prompt
-    save_config(folder, config_files(chosen, resolve_request(chosen.request, chosen.model, None)))
+    save_config(folder, chosen, resolve_request(chosen.request, chosen.model, None), {})
     assert typed(f"replay={folder}").request.prompt == prompt
 
 

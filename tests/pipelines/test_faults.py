@@ -19,22 +19,16 @@ from components.media.mp4 import read_frames
 from components.torch_backend import decoders, transformer
 from components.weights.formats import tensor_files
 from pipelines import run_folder
-from pipelines.configuration.arguments import parse_arguments
-from pipelines.configuration.composer import Composer
-from pipelines.configuration.saved import with_replay
-from pipelines.job import Job
-from pipelines.terminal import open_progress
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs
-from tests.support.runs import Runner, identical, latents_of, picture, result_of
+from tests.support.runs import Runner, identical, in_process, latents_of, picture, result_of
 
 
 def follow_advice(message):
     """Run the command that a failure printed."""
     words = shlex.split(message.rpartition("To finish the run: ")[2])
-    settings = Composer().settings(with_replay(parse_arguments(words[1:]).overrides))
-    with open_progress("none") as progress:
-        return Job(settings, Path(settings.run.output_dir), progress).run()
+    assert in_process(*words[1:]) == 0
+    return result_of(Path(next(word for word in words if word.startswith("output_dir=")).partition("=")[2]))
 
 
 def test_a_decoder_that_runs_out_of_memory(run, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
+import h3run
 from components.h3.config import TransformerConfig
 from components.torch_backend.backend import TorchBackend
 from components.weights.adapters import merging
@@ -99,8 +100,8 @@ class OneDevice(TorchDispatchMode):
 
 
 class MetaBackend(TorchBackend):
-    def __init__(self, hardware):
-        super().__init__(hardware)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.target, self.merge_device = torch.device("meta"), "meta"
 
 
@@ -118,7 +119,7 @@ def test_the_guard_catches_a_tensor_left_behind():
 )
 def test_every_stage_runs_at_full_size_on_one_device(release, tmp_path, monkeypatch, adapter, attention):
     chunks = []
-    monkeypatch.setattr(engine, "_engines", [])
+    monkeypatch.setattr(h3run, "_passing_session", h3run.Session)
     monkeypatch.setattr(engine, "_open_backend", MetaBackend)
     # Only the bytes are left out: reading, hashing and encoding 130 GB of zeros would show nothing.
     monkeypatch.setattr(

@@ -7,7 +7,9 @@ from itertools import product
 import pytest
 
 import h3run
+from components.weights.cache.conversion import Converter
 from components.weights.sources.recipes import FASTH3_V2
+from pipelines.planning import placement
 from tests.support.runs import ROOT, identical, latents_of, picture
 
 GIB = 2**30
@@ -38,11 +40,35 @@ def test_the_published_turbo_comparison():
 
 
 @pytest.mark.parametrize("adapter", ["fasth3_vsa", "fasth3_dense", "turbo_lora"])
-def test_an_h100_that_serves_requests_stays_under_40_gib(adapter):
+def test_an_h100_that_serves_requests_stays_under_34_gib(adapter):
     record = plan(hardware="h100", adapter=adapter, keep_loaded=True, hardware__host_memory_gib=128)
     assert record["resolved"]["placement"] == {"text_encoder": "streamed", "transformer": "resident", "vae": "resident"}
     assert record["resolved"]["kept_on_host"] == ["text_encoder"]
-    assert peak(record, "device") < 40 * GIB
+    assert peak(record, "device") < 34 * GIB
+
+
+def test_a_32_gib_budget_keeps_most_blocks_on_the_device():
+    record = plan(
+        hardware="h100", adapter="fasth3_vsa", keep_loaded=True, hardware__memory_gib=32, hardware__host_memory_gib=128
+    )
+    assert 40 <= record["resolved"]["kept_blocks"] <= 50
+    assert peak(record, "device") < 0.9 * 32 * GIB
+
+
+def test_pinning_counts_only_on_memory_that_is_free(monkeypatch):
+    monkeypatch.setattr(placement, "host_memory_limit", lambda: 128 * GIB)
+    kept = []
+    for free in (120, 30):
+        monkeypatch.setattr(placement, "host_memory_free", lambda free=free: free * GIB)
+        kept.append(plan(hardware="h100", keep_loaded=True)["resolved"]["kept_on_host"])
+    assert ["text_encoder" in models for models in kept] == [True, False]
+
+
+def test_a_streamed_transformer_is_converted_once_and_not_in_every_forward(run, monkeypatch):
+    units, real = [], Converter.unit
+    monkeypatch.setattr(Converter, "unit", lambda own, unit: units.append(unit) or real(own, unit))
+    run(hardware__placement="streamed", width=32, height=32)
+    assert units == ["shared", "refiner.0", "blocks.0", "blocks.1"]
 
 
 def test_a_small_container_pins_only_a_ring_of_layers():

@@ -11,13 +11,14 @@ import pytest
 
 from components.errors import RequestError
 from components.torch_backend import text_encoder
-from components.tracking.progress import SilentProgress
+from components.tracking.progress import Progress
 from components.weights.cache.conversion import Converter
 from pipelines.configuration.arguments import parse_arguments
 from pipelines.configuration.composer import Composer
+from pipelines.drivers.sweep import run_sweep
 from pipelines.log import Log
+from pipelines.session import Session
 from pipelines.stages import denoising
-from pipelines.sweep import run_sweep
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs
 from tests.support.runs import SMALL, command, identical, latents_of, picture, result_of
@@ -36,7 +37,7 @@ def argv(base_model, tmp_path):
 @pytest.fixture
 def sweep(argv, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-    return lambda *own: run_sweep(Composer(), parse_arguments(argv(*own)).overrides, lambda folder: None)
+    return lambda *own: run_sweep(Session(), Composer(), parse_arguments(argv(*own)).overrides, lambda folder: None)
 
 
 def summary(folder):
@@ -147,16 +148,14 @@ def test_repeats_time_whole_requests_after_a_warm_up(run, monkeypatch):
 def test_what_a_process_does_once_is_not_part_of_a_request(tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr("pipelines.log.time", SimpleNamespace(perf_counter=lambda: clock.now))
-    log = Log(tmp_path, SilentProgress())
-    with log.stage("encode_prompt"):
+    log = Log(tmp_path, Progress())
+    with log.stage("encode_prompt", once=False, backend=None):
         with log.loading():
             clock.now += 100
         clock.now += 1
-    with log.stage("load"):
+    with log.stage("warm_up", once=True, backend=None):
         clock.now += 10
-    assert log.record("ok")["seconds"] == {"encode_prompt": 1, "load": 110, "request": 1, "total": 111}
-    log.fields["weight_cache"] = {"in_memory": True}
-    assert log.record("ok")["seconds"]["request"] == 11
+    assert log.record("ok")["seconds"] == {"encode_prompt": 1, "warm_up": 10, "load": 100, "request": 1, "total": 111}
 
 
 def test_wandb_gets_one_offline_run_a_job(sweep, tmp_path):

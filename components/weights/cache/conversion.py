@@ -1,4 +1,4 @@
-"""From a checkpoint and its adapters to the weights that a forward uses, one unit at a time and rounded once."""
+"""From a checkpoint and its adapters to the weights that a forward uses, one unit at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,28 +10,12 @@ from components.backend import WeightFormat, Weights
 from components.errors import RequestError
 from components.h3.config import TransformerConfig, full_name, is_matrix
 from components.weights.adapters.adapter import Adapter
-from components.weights.adapters.merging import ROW_MULTIPLE, Factors, MergedTensor
+from components.weights.adapters.merging import Factors, MergedTensor
+from components.weights.adapters.report import KEPT_TOLERANCE, MergeReport
+from components.weights.cache.survival import Merge, Survival, best_merge
 from components.weights.formats.checkpoint import Checkpoint
 from components.weights.formats.reader import read_tensor
 from components.weights.formats.stored_formats import Affine
-
-MIN_KEPT = 0.9
-SAMPLE_ELEMENTS = 1 << 21
-
-
-@dataclass(frozen=True)
-class Survival:
-    """With D an update and E the change that is really stored, the kept share is <E, D> / <D, D>."""
-
-    stored: float = 0.0
-    intended: float = 0.0
-
-    def __add__(self, other: "Survival") -> "Survival":
-        return Survival(self.stored + other.stored, self.intended + other.intended)
-
-    @property
-    def kept(self) -> float | None:
-        return self.stored / self.intended if self.intended else None
 
 
 @dataclass(frozen=True)
@@ -51,6 +35,7 @@ class Converter:
     weight_format: WeightFormat
     dtype: torch.dtype
     device: str
+    quantized: bool = True
     as_arrived: bool = False  # the checkpoint is already packed in `weight_format`
     outcomes: dict[str, Outcome] = field(default_factory=dict)
 
@@ -68,12 +53,12 @@ class Converter:
                 weights[name] = tensor.whole().cpu()
         return weights
 
-    def report(self) -> list[dict[str, object]]:
+    def report(self) -> list[MergeReport]:
         """For each adapter. Where adapters share a matrix, the kept share is that of their sum."""
         for name, shape in self.config.shapes().items():
             if is_matrix(name) and name not in self.outcomes:  # streamed weights are converted only when they are used
                 self._decide(name, MergedTensor(name, shape, self.checkpoint, self.adapters, self.device))
-        reports: list[dict[str, object]] = []
+        reports: list[MergeReport] = []
         for adapter in self.adapters:
             outcomes = [outcome for name, outcome in self.outcomes.items() if name in adapter.targets]
             branched = sum(any(adapter is other for other in outcome.branched) for outcome in outcomes)
@@ -89,45 +74,32 @@ class Converter:
         return reports
 
     def _matrix(self, name: str, tensor: MergedTensor) -> Weights:
-        merged, branched = self._decide(name, tensor)
-        if self.as_arrived:
-            return self._arrived(name, tensor) | self._branch(tensor, branched)
-        return self._packed(tensor, merged) | self._branch(tensor, branched)
+        merge, branched = self._decide(name, tensor)
+        return (self._arrived(name, tensor) if self.as_arrived else self._packed(merge)) | self._branch(
+            tensor, branched
+        )
 
-    def _packed(self, tensor: MergedTensor, factors: Sequence[Factors]) -> Weights:
+    def _packed(self, merge: Merge) -> Weights:
         """Filled in place: chunks kept for a later join would scatter among the temporaries and pin their memory."""
         packed: Weights = {}
-        for rows in tensor.row_chunks():
-            for key, part in self.weight_format.pack(tensor.sum(rows, factors)).items():
+        for rows in merge.tensor.row_chunks():
+            for key, part in self.weight_format.pack(merge.rows(rows)).items():
                 if key not in packed:
-                    packed[key] = part.new_empty(tensor.shape[0], *part.shape[1:])
+                    packed[key] = part.new_empty(merge.tensor.shape[0], *part.shape[1:])
                 packed[key][rows[0] : rows[-1] + 1] = part
         return {key: whole.cpu() for key, whole in packed.items()}
 
-    def _decide(self, name: str, tensor: MergedTensor) -> tuple[list[Factors], list[Factors]]:
-        """The pairs to merge, and those to branch."""
-        merged = [] if self.as_arrived else [pair for pair in tensor.factors if pair.adapter.settings.mode != "branch"]
-        if_merged = survival = self._survival(tensor, merged)
-        if if_merged.kept is not None and if_merged.kept < MIN_KEPT:
-            merged = [pair for pair in merged if pair.adapter.settings.mode == "merge"]
-            survival = self._survival(tensor, merged)
-        branched = [pair for pair in tensor.factors if not any(pair is other for other in merged)]
+    def _decide(self, name: str, tensor: MergedTensor) -> tuple[Merge, list[Factors]]:
+        """What to merge, and the pairs to branch."""
+        pairs = [] if self.as_arrived else [pair for pair in tensor.factors if pair.adapter.settings.mode != "branch"]
+        merge, if_merged = best_merge(tensor, pairs, self.weight_format, self.quantized)
+        survival = if_merged
+        if not if_merged.is_within(KEPT_TOLERANCE):
+            pairs = [pair for pair in pairs if pair.adapter.settings.mode == "merge"]
+            merge, survival = best_merge(tensor, pairs, self.weight_format, self.quantized)
+        branched = [pair for pair in tensor.factors if not any(pair is other for other in pairs)]
         self.outcomes[name] = Outcome(if_merged, survival, tuple(pair.adapter for pair in branched))
-        return merged, branched
-
-    def _survival(self, tensor: MergedTensor, factors: Sequence[Factors]) -> Survival:
-        """Measured on evenly spaced rows, so that it costs a few per cent of the merge."""
-        if not tensor.pieces or not (factors or tensor.deltas):
-            return Survival()
-        outputs, inputs = tensor.shape
-        count = min(outputs, max(1, SAMPLE_ELEMENTS // inputs // ROW_MULTIPLE) * ROW_MULTIPLE)
-        rows = np.linspace(0, outputs - 1, count).round().astype(np.int64)
-        base, update = tensor.base(rows), tensor.update(rows, factors)
-        pack, unpack = self.weight_format.pack, self.weight_format.unpack
-        change = unpack(pack(base + update)) - unpack(pack(base))
-        return Survival(
-            float((change * update).sum()) * outputs / count, float(update.square().sum()) * outputs / count
-        )
+        return merge, branched
 
     def _branch(self, tensor: MergedTensor, factors: Sequence[Factors]) -> Weights:
         """All the pairs as one: their `down`s stacked, and their `up`s side by side."""

@@ -1,112 +1,135 @@
-"""A transformer's converted units and AdaLN rows: from the cache where they are in it, else from the source."""
+"""A transformer with its adapters and quantization: from the cache where it is in it, else from the source.
 
-import struct
+Importing this loads no tensor framework, since a pipeline's wiring names `Prepared`.
+"""
+
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
-
-from components.backend import Tick, Weights
-from components.errors import H3Error
-from components.files import PARTIAL_SUFFIX, atomic, remove
+from components.backend import Reporter, WeightFormat, Weights
+from components.files import read_ahead
+from components.h3.config import TransformerConfig
+from components.h3.schedule import Schedule
+from components.tracking.memory import host_memory_free
 from components.weights.adapters.adapter import Adapter
-from components.weights.adapters.merging import pair_scale
-from components.weights.cache.adaln import AdaLn, TimestepRows
-from components.weights.cache.conversion import Converter
-from components.weights.cache.digests import digests
-from components.weights.cache.store import Cache, CacheUnwritable, Entry, cache_key
-from components.weights.formats.header import read_header
-from components.weights.formats.tensor_files import load_tensors, save_tensors
+from components.weights.adapters.report import MergeReport
+from components.weights.cache.keys import Packing, description_of, transformer_entries
+from components.weights.cache.store import MERGE_VERSION, Cache, Entry
 from components.weights.sources.transformer_source import TransformerSource
 
+if TYPE_CHECKING:
+    from components.weights.cache.conversion import Converter
+    from components.weights.cache.timestep_rows import RowSupply
+
+READ_AHEAD_FROM_BYTES = 1 << 30
+
 
 @dataclass(frozen=True)
-class CachedUnits:
-    entry: Entry
+class Units:
+    read: Callable[[str], Weights]
+    reports: Callable[[], list[MergeReport]]  # for each adapter
 
-    def fill(self, converter: Converter, expected_bytes: int, description: str, tick: Tick) -> None:
-        def build(folder: Path) -> dict[str, Any]:
-            for done, unit in enumerate(converter.config.units, 1):
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    source: TransformerSource
+    adapters: Sequence[Adapter]
+    config: TransformerConfig
+    packing: Packing
+    weight_format: WeightFormat
+    device: str  # where weights are summed and packed
+    cache: Cache
+    use_cache: bool
+    supplied: set[Schedule] = field(default_factory=set)  # whose AdaLN rows are known to be at hand
+
+    @property
+    def entry(self) -> Entry:
+        return self._entries[0]
+
+    @property
+    def identity(self) -> object:
+        """Equal wherever the same transformer would be built."""
+        return self.entry, self.weight_format
+
+    @cached_property
+    def row_supply(self) -> RowSupply:
+        from components.weights.cache.timestep_rows import CachedRows, RowSupply
+
+        cached = CachedRows(self._entries[1]) if self.use_cache else None
+        return RowSupply(
+            self.source,
+            self.adapters,
+            cached,
+            description_of(self.source, self.adapters),
+            self.packing.dtype,
+            self.device,
+        )
+
+    @cached_property
+    def scales(self) -> list[list[float]]:
+        """For each adapter, the distinct scales of its pairs."""
+        from components.weights.adapters.merging import pair_scale
+
+        return [sorted({pair_scale(pair) for pairs in a.pairs.values() for pair in pairs}) for a in self.adapters]
+
+    def missing_rows(self, schedule: Schedule) -> list[float]:
+        return [] if schedule in self.supplied else self.row_supply.missing(schedule.distinct_timesteps())
+
+    def is_converted(self) -> bool:
+        return self.use_cache and self.entry.manifest() is not None
+
+    def check_adapters(self) -> None:
+        from components.weights.adapters import merging
+
+        for adapter in () if self.is_converted() else self.adapters:
+            merging.check_finite(adapter)
+
+    def read_ahead(self) -> None:
+        """So that the disk works while libraries are imported and the prompt is encoded."""
+        if self.is_converted() and READ_AHEAD_FROM_BYTES <= self.entry.size() <= host_memory_free() / 2:
+            read_ahead([self.entry.folder / f"{unit}.safetensors" for unit in self.config.units])
+
+    def convert(self, expected_bytes: int, log: Reporter) -> None:
+        """Fill the cache entry, unless it is there. Raises CacheUnwritable."""
+        from components.weights.formats.tensor_files import save_tensors
+
+        def build(folder: Path) -> dict[str, object]:
+            converter = self._converter()
+            for done, unit in enumerate(self.config.units, 1):
                 save_tensors(folder / f"{unit}.safetensors", converter.unit(unit))
-                tick(done, len(converter.config.units))
-            return {"description": description, "adapters": converter.report()}
+                log.tick(done, len(self.config.units))
+            description = description_of(self.source, self.adapters, self.packing)
+            return {"description": description, "adapters": converter.report(), "merge": MERGE_VERSION}
 
-        self.entry.publish(expected_bytes, build)
+        if not self.is_converted():
+            if self.entry.folder.exists():
+                log.warn(f"The cache entry {self.entry.folder} is damaged, and is made again.")
+            self.entry.publish(expected_bytes, build)
+        if self.source.location.repository:
+            self.cache.remember_source(self.source)
 
-    def reader(self, pinned: bool) -> Callable[[str], Weights]:
-        return lambda unit: load_tensors(self.entry.folder / f"{unit}.safetensors", pinned)
+    def units(self, pinned: bool) -> Units:
+        from components.weights.formats.tensor_files import load_tensors
 
+        if self.use_cache and (manifest := self.entry.manifest()):
+            folder, reports = self.entry.folder, manifest["adapters"]
+            return Units(lambda unit: load_tensors(folder / f"{unit}.safetensors", pinned), lambda: reports)
+        converter = self._converter()
+        return Units(converter.unit, converter.report)
 
-@dataclass(frozen=True)
-class CachedRows:
-    """One file a timestep, each added atomically, so that schedules share the timesteps they have in common."""
+    def _converter(self) -> Converter:
+        import torch
 
-    entry: Entry
+        from components.weights.cache.conversion import Converter
 
-    def missing(self, timesteps: Sequence[float]) -> list[float]:
-        def is_whole(timestep: float) -> bool:
-            with suppress(H3Error):
-                return read_header(self._file(timestep)).tensors.keys() == {"blocks", "final"}
-            return False
+        weights, packing = (self.config, self.source.checkpoint(), self.adapters, self.weight_format), self.packing
+        return Converter(*weights, getattr(torch, packing.dtype), self.device, packing.quantized, packing.as_arrived)
 
-        return [timestep for timestep in timesteps if not is_whole(timestep)]
-
-    def load(self, timesteps: Sequence[float]) -> TimestepRows:
-        return {timestep: load_tensors(self._file(timestep)) for timestep in timesteps}
-
-    def add(self, rows: TimestepRows, description: str) -> None:
-        self.entry.publish(0, lambda folder: {"description": description})
-        with self.entry.locked():
-            for left_by_a_killed_run in self.entry.folder.glob(f".*{PARTIAL_SUFFIX}"):
-                remove(left_by_a_killed_run)
-            for timestep, tensors in rows.items():
-                with atomic(self._file(timestep), CacheUnwritable) as partial:
-                    save_tensors(partial, tensors)
-
-    def _file(self, timestep: float) -> Path:
-        return self.entry.folder / f"{struct.pack('>f', timestep).hex()}.safetensors"
-
-
-def cache_entries(
-    source: TransformerSource, adapters: Sequence[Adapter], dtype: str, variant: dict[str, Any], cache: Cache
-) -> tuple[CachedUnits, CachedRows]:
-    """`variant` is whatever else changes the units' bytes: the back end and the quantization."""
-    base = {
-        "source": digests(source.files, cache),
-        "config": asdict(source.config),
-        "order": source.qkv_order,
-        "dtype": dtype,
-    }
-    updates = [_identity(adapter, cache) for adapter in adapters]
-    adaln_names = source.config.adaln_shapes().keys()
-    adaln_updates = [update for update, adapter in zip(updates, adapters, strict=True) if adapter.targets & adaln_names]
-    modes = [adapter.settings.mode for adapter in adapters]
-    return (
-        CachedUnits(cache.entry("weights", cache_key(**base, **variant, adapters=updates, modes=modes))),
-        CachedRows(cache.entry("adaln", cache_key(**base, adapters=adaln_updates))),
-    )
-
-
-def compute_rows(
-    source: TransformerSource,
-    adapters: Sequence[Adapter],
-    timesteps: Sequence[float],
-    dtype: str,
-    device: str,
-    tick: Tick,
-) -> TimestepRows:
-    return (
-        AdaLn(source.checkpoint(), adapters, device).rows(timesteps, getattr(torch, dtype), tick) if timesteps else {}
-    )
-
-
-def _identity(adapter: Adapter, cache: Cache) -> dict[str, object]:
-    return {
-        "content": digests([adapter.file], cache),
-        "strength": float(adapter.settings.strength),
-        "scales": {name: [pair_scale(pair) for pair in pairs] for name, pairs in adapter.pairs.items()},
-        "order": adapter.qkv_order,
-    }
+    @cached_property
+    def _entries(self) -> tuple[Entry, Entry]:
+        return transformer_entries(self.source, self.adapters, self.packing, self.cache)

@@ -19,6 +19,7 @@ from components.weights.sources.location import Location
 from components.weights.sources.transformer_source import TransformerSource
 
 FORMAT_VERSION = 1
+MERGE_VERSION = 2  # in the first, a quantization distorted the strength of a small update
 MANIFEST = "manifest.json"
 
 _ENTRY_NAME = re.compile(rf"\.?([0-9a-f]{{24}})(\.\w+{PARTIAL_SUFFIX})?")
@@ -49,6 +50,16 @@ class Entry:
         except (H3Error, OSError, KeyError, AttributeError):
             return None
         return manifest if whole and manifest.get("format") == FORMAT_VERSION else None
+
+    def description(self) -> str:
+        text = str((self.manifest() or {}).get("description", "unfinished or damaged"))
+        return f"outdated: {text}" if self.is_outdated() else text
+
+    def is_outdated(self) -> bool:
+        """Whether it holds an adapter that an earlier version merged and quantized. No run reads it any more."""
+        manifest = self.manifest() or {}
+        quantized = not str(manifest.get("description")).endswith((", none on torch", ", none on mlx"))
+        return bool(manifest.get("adapters")) and quantized and manifest.get("merge") != MERGE_VERSION
 
     def publish(self, expected_bytes: int, build: Callable[[Path], dict[str, Any]]) -> None:
         """Unless another process just did. `build` fills a folder, and returns what to add to the manifest."""
@@ -106,6 +117,10 @@ class Cache:
         # Only names that we made: `cache_dir` may be a folder that holds other things.
         folders = {path.with_name(found[1]) for path in paths if (found := _ENTRY_NAME.fullmatch(path.name))}
         return [Entry(folder) for folder in sorted(folders)]
+
+    def holds(self, description: str) -> bool:
+        """For a plan, which has no time to work out a key from the content of 60 GB."""
+        return any(Entry(folder).description() == description for folder in self.folder.glob("weights/[!.]*"))
 
     def forget_notes(self) -> None:
         """What is remembered of files' digests and of converted hub models."""

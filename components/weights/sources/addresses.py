@@ -31,3 +31,9 @@ def locate(address: str, setting: str) -> Location:
 
 def _cannot_be_local(path: Path) -> bool:
     return not Path(path.parts[0]).is_dir() and not path.parts[1].endswith(".safetensors")
+
+
+def hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)

@@ -19,13 +19,11 @@ def touch_memory() -> mmap.mmap:
 
 @pytest.mark.skipif(not memory._reset_high_water_mark(), reason="this kernel keeps no high-water mark")
 def test_a_small_block_after_a_large_one_reports_its_own_peak() -> None:
-    with HostPeak() as job:
-        with HostPeak() as large:
-            touch_memory().close()
-        with HostPeak() as small:
-            pass
+    with HostPeak() as large:
+        touch_memory().close()
+    with HostPeak() as small:
+        pass
     assert large.bytes - small.bytes > 0.9 * LARGE
-    assert job.bytes >= large.bytes
 
 
 def test_without_proc_a_thread_samples_the_peak(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:

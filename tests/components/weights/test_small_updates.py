@@ -1,9 +1,22 @@
 """An update as small as the released Turbo LoRA's, on a BF16 base."""
 
+import mlx.core as mx
+import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from components.h3.config import TransformerConfig
+from components.mlx_backend.affine import Affine
+from components.torch_backend.fp8 import Fp8
+from components.torch_backend.fp8_te import TransformerEngineFp8
+from components.weights.adapters.files import open_adapter
+from components.weights.adapters.merging import MergedTensor
+from components.weights.adapters.settings import AdapterLayer
+from components.weights.cache.conversion import Converter
+from components.weights.formats.checkpoint import Checkpoint, Piece
+from components.weights.formats.header import read_header
+from components.weights.formats.names import RowMap
 from tests.support.checkpoints import build_checkpoint, replace_transformer, transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs
 from tests.support.runs import Runner, distance
@@ -35,26 +48,61 @@ def fp8(weight):
     return (weight / scales).clamp(-448, 448).to(torch.float8_e4m3fn).float(), scales
 
 
-def test_fp8_codes_and_scales_are_those_of_the_float32_sum(wide, tmp_path):
+def kept_share(with_update, without, update):
+    return float(((with_update - without).double() * update).sum() / update.double().square().sum())
+
+
+def test_a_cached_fp8_matrix_holds_the_update_at_its_strength(wide, tmp_path):
     folder, weight, update, adapter = wide
-    record = Runner(tmp_path, folder)(quantization="fp8", **adapter, **TINY).record
+    record = Runner(tmp_path, folder)(pipeline="convert", quantization="fp8", **adapter).record
     stored = load_file(tmp_path / "cache/weights" / record["weight_cache"]["key"] / "blocks.0.safetensors")
-    codes, scales = fp8(weight + update)
-    assert torch.equal(stored["fc2.weight"].float(), codes)
-    assert torch.equal(stored["fc2.scales"], scales)
     assert {
         name for name, part in stored.items() if part.ndim == 2 and part.shape[1] > 1 and part.element_size() > 1
     } == set()
-
-    def kept(quantized):
-        return float(((torch.mul(*quantized) - torch.mul(*fp8(weight))) * update).sum() / update.square().sum())
-
-    assert kept((codes, scales)) >= 0.9
-    assert record["adapters"][0]["kept"] == pytest.approx(kept((codes, scales)), rel=1e-3)
+    merged, base = stored["fc2.weight"].float() * stored["fc2.scales"], torch.mul(*fp8(weight))
+    assert 0.9 < kept_share(merged, base, update) < 1.1
+    assert record["adapters"][0]["kept"] == pytest.approx(kept_share(merged, base, update), rel=1e-3)
     assert record["adapters"][0]["mode"] == "merge"
-    # The two wrong orders give other codes, and lose the update.
-    assert kept(fp8((weight + update).bfloat16().float())) < 0.3
-    assert kept(fp8(torch.mul(*fp8(weight)) + update)) < 0.3
+    assert torch.dist(merged, weight + update) < 1.002 * torch.dist(base, weight)
+    # The plain sum stores far too much of it, and the two wrong orders lose it.
+    assert kept_share(torch.mul(*fp8(weight + update)), base, update) > 1.3
+    assert kept_share(torch.mul(*fp8((weight + update).bfloat16().float())), base, update) < 0.3
+    assert kept_share(torch.mul(*fp8(base + update)), base, update) < 0.3
+
+
+def stored_values(parts, weight_format):
+    if "fc2.biases" not in parts:
+        return parts["fc2.weight"].float() * parts["fc2.scales"]
+    arrays = (mx.array(parts[f"fc2.{name}"].numpy()) for name in ("weight", "scales", "biases"))
+    return torch.from_numpy(np.array(mx.dequantize(*arrays, group_size=64, bits=weight_format.bits)))
+
+
+@pytest.mark.parametrize("distribution", ["gaussian", "uniform"])
+@pytest.mark.parametrize(
+    "weight_format", [Fp8(), TransformerEngineFp8(), *(Affine(bits, dtype="float32") for bits in (8, 6, 4))], ids=repr
+)
+def test_every_quantization_keeps_the_update_or_branches(tmp_path, weight_format, distribution):
+    """One matrix of 2M weights. The released ones are 20 to 70 times as large, and their shares scatter less."""
+    torch.manual_seed(0)
+    shape, config = (512, 4096), TransformerConfig(hidden=512, ffn=4096)
+    weight = (0.02 * torch.randn(shape) if distribution == "gaussian" else 0.07 * (torch.rand(shape) - 0.5)).bfloat16()
+    save_file({"weight": weight}, tmp_path / "base.safetensors")
+    piece = Piece(read_header(tmp_path / "base.safetensors").tensors["weight"], RowMap(0, np.arange(shape[0])))
+    checkpoint, name = Checkpoint(config, {"blocks.0.fc2.weight": [piece]}), "blocks.0.fc2.weight"
+
+    def convert(*adapters):
+        converter = Converter(config, checkpoint, adapters, weight_format, torch.float32, "cpu")
+        parts = converter._matrix(name, MergedTensor(name, shape, checkpoint, adapters, "cpu"))
+        return {f"fc2.{key}": part for key, part in parts.items()}
+
+    base, a, b = stored_values(convert(), weight_format), torch.randn(16, shape[1]), torch.randn(shape[0], 16)
+    for size in (1e-4, 1e-3, 1e-2):
+        b *= size * weight.float().norm() / (b @ a).norm()
+        file = plain_lora(tmp_path / f"{size}.safetensors", {MODULE: (a, b)})
+        parts = convert(open_adapter(AdapterLayer(str(file)), config, offline=False))
+        branch = parts["fc2.up"] @ parts["fc2.down"] if "fc2.up" in parts else 0
+        assert 0.9 <= kept_share(stored_values(parts, weight_format) + branch, base, b @ a) <= 1.1
+        assert "fc2.up" not in parts or (size, weight_format) == (1e-4, Affine(4, dtype="float32"))
 
 
 def test_bfloat16_branches_by_itself_and_warns_if_made_to_merge(wide, tmp_path):

@@ -1,8 +1,10 @@
 """What the user asks for, checked and made exact: the prompt, the pictures, the canvas and the length."""
 
+import hashlib
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -67,6 +69,10 @@ class RequestSettings:
 class Keyframe:
     anchor: Anchor
     pixels: NDArray[np.uint8]  # [height, width, 3], on the canvas
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.pixels.tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,114 @@
+"""How much memory or disk each kind of work needs, on either back end. Imports no tensor framework."""
+
+from dataclasses import dataclass
+from math import prod
+
+from components.h3.config import SHARED_UNIT, VECTORS_PER_MODALITY, TransformerConfig
+from components.h3.decoding import TILE_LATENTS, WINDOW_LATENTS, tile_spans
+from components.h3.geometry import PIXELS_PER_LATENT, Geometry
+from components.h3.layout import Slot
+from components.h3.prompt import TEXT_ENCODER_LAYERS
+from components.hardware import Hardware, LargeModel
+from components.mlx_backend import footprint as mlx
+
+SCRATCH_BYTES = 750 << 20  # the chunks that the plain passes and sparse attention work on
+LAYERS_IN_FLIGHT = 3
+VAE_LAYERS = 36
+MP4_BYTES_PER_PIXEL = 0.25  # several times what CRF 18 takes
+
+
+@dataclass(frozen=True)
+class Footprint:
+    working: float = 0  # on the device, beside the large model's weights
+    model: LargeModel | None = None
+    weights: float = 0
+    streamed: float = 0  # what is on the device of `weights` when they are streamed
+    host: float = 0
+    kept_on_host: float = 0  # by a model that is kept between requests
+    small_model: float = 0  # the part of `working` that is a small model's weights, which a session may keep
+    handed_on: bool = False  # the large model stays on the device for as long as the stage's result is read
+
+
+@dataclass(frozen=True)
+class TransformerSize:
+    config: TransformerConfig
+    hardware: Hardware
+    bits_per_weight: float | None  # None if unquantized
+    branch_bytes: int
+    steps: int
+
+    @property
+    def stored_bytes(self) -> int:
+        config = self.config
+        blocks = config.blocks * self._unit("blocks.0") + config.refiner_blocks * self._unit("refiner.0")
+        return self._unit(SHARED_UNIT) + blocks
+
+    def converting(self) -> Footprint:
+        """One unit is packed at a time, from a few float32 rows at a time."""
+        return Footprint(host=1.2 * self._unit("blocks.0") + 4 * self._table)
+
+    def loading(self) -> Footprint:
+        block = self._unit("blocks.0")
+        weights, streamed = self.stored_bytes + self.branch_bytes, self._unit(SHARED_UNIT) + LAYERS_IN_FLIGHT * block
+        return Footprint(0, "transformer", weights, streamed, host=1.4 * block + 4 * self._table, handed_on=True)
+
+    def denoising(self, rows: int) -> Footprint:
+        config, hardware = self.config, self.hardware
+        if hardware.backend == "mlx":
+            quantized, on_metal = self.bits_per_weight is not None, hardware.device == "metal"
+            activations = mlx.activation_bytes(config, rows, hardware.item_bytes, quantized, on_metal)
+        else:
+            widest = max(6 * config.inner + 2 * config.hidden, 3 * config.ffn + 3 * config.hidden)
+            activations = rows * widest * hardware.item_bytes
+            activations += min(activations, SCRATCH_BYTES)
+        return Footprint(activations + self._table, host=self._table)
+
+    @property
+    def _table(self) -> int:
+        vectors = self.steps * self.config.blocks * len(Slot) * VECTORS_PER_MODALITY
+        return vectors * self.config.hidden * self.hardware.item_bytes
+
+    def _unit(self, unit: str) -> int:
+        matrices = self.config.matrix_weights(unit)
+        others = sum(prod(shape) for shape in self.config.unit_shapes(unit).values()) - matrices
+        return int(matrices * (self.bits_per_weight or 8 * self.hardware.item_bytes) / 8) + 4 * others
+
+
+def encoding_prompt(hardware: Hardware, text_weights: int, vision_weights: int, tokens: int) -> Footprint:
+    item, layer = hardware.item_bytes, text_weights // (TEXT_ENCODER_LAYERS + 2)  # the embeddings are about two layers
+    if hardware.backend == "mlx":
+        streamed = layer * item
+        working: float = mlx.text_encoder_bytes(layer, vision_weights, tokens, item) - streamed
+    else:
+        streamed, working = LAYERS_IN_FLIGHT * layer * item, item * (vision_weights + 6 * tokens * layer**0.5)
+    weights = TEXT_ENCODER_LAYERS * layer * item
+    return Footprint(working, "text_encoder", weights, streamed, 0, 2 * layer * item, item * vision_weights)
+
+
+def encoding_pictures(weights: int, geometry: Geometry) -> Footprint:
+    """Both back ends run the same convolutions on one float32 tile at a time."""
+    return Footprint(weights and mlx.picture_encoder_bytes(weights, geometry), small_model=4 * weights)
+
+
+def decoding_audio(weights: int, geometry: Geometry) -> Footprint:
+    return Footprint(4 * (weights + 2 * geometry.audio_latents * 800 * 128), small_model=4 * weights)
+
+
+def decoding_video(hardware: Hardware, weights: int, geometry: Geometry) -> Footprint:
+    item = 4 if (hardware.backend, hardware.device) == ("torch", "cpu") else hardware.item_bytes
+    if hardware.backend == "mlx":
+        working: float = mlx.video_decoder_bytes(weights, geometry, item) - weights * item
+    else:
+        tiles = prod(len(tile_spans(latents)) for latents in geometry.video_shape[2:])
+        batch_rows = (min(tiles, 28) if hardware.device == "cuda" else 1) * WINDOW_LATENTS * TILE_LATENTS**2
+        width = (weights / VAE_LAYERS / 16) ** 0.5  # a layer has 16 width^2 weights
+        pixels = min(tiles * (TILE_LATENTS * PIXELS_PER_LATENT) ** 2, 2 * geometry.width * geometry.height)
+        chunk = 4 * WINDOW_LATENTS * 3 * 4 * pixels
+        working = batch_rows * width * (16 * item + 12) + 2.5 * chunk
+    return Footprint(working, "vae", weights * item, LAYERS_IN_FLIGHT * weights * item / VAE_LAYERS)
+
+
+def output_bytes(geometry: Geometry) -> int:
+    """The most that a run's folder takes."""
+    pixels = geometry.width * geometry.height
+    return int(4 * 96 * geometry.video_rows + MP4_BYTES_PER_PIXEL * pixels * geometry.frames + 6 * pixels + 2**20)

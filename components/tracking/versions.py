@@ -1,0 +1,17 @@
+"""The versions of the packages that a result depends on."""
+
+import platform
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+
+_PACKAGES = ("h3run", "torch", "triton", "diffusers", "transformers", "mlx", "mlx-vlm", "av", "hydra-core")
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

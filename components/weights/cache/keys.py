@@ -1,0 +1,74 @@
+"""What the transformer's cache entries depend on. A key changes only when the bytes under it would."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from components.h3.config import TransformerConfig
+from components.weights.adapters.adapter import Adapter
+from components.weights.cache.digests import digests
+from components.weights.cache.store import MERGE_VERSION, Cache, Entry, cache_key
+from components.weights.sources.transformer_source import TransformerSource
+
+# Every key holds these. Any other field of the config counts only when it is not at its default.
+_ALWAYS_KEYED = (
+    *("hidden", "heads", "head_dim", "ffn", "blocks", "refiner_blocks", "text_dim", "gated"),
+    *("time_freqs", "time_hidden", "time_dim", "adaln", "adaln_width", "curve_points"),
+    *("rope_freqs", "rope_theta", "norm_eps", "qk_norm_eps", "final_norm_eps"),
+)
+_RUN_TIME_OPTIONS = ("dequantize_from_rows",)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What the matrices are turned into."""
+
+    backend: str
+    dtype: str
+    quantization: str
+    options: dict[str, object]
+    quantized: bool
+    as_arrived: bool  # an MLX conversion that is used without requantizing
+
+    @property
+    def keyed(self) -> dict[str, object]:
+        options = {key: value for key, value in self.options.items() if key not in _RUN_TIME_OPTIONS}
+        return {"backend": self.backend, "dtype": self.dtype, "quantization": self.quantization, "options": options}
+
+
+def transformer_entries(
+    source: TransformerSource, adapters: Sequence[Adapter], packing: Packing, cache: Cache
+) -> tuple[Entry, Entry]:
+    """Of the converted units, and of the AdaLN rows."""
+    base = {"source": digests(source.files, cache), "config": keyed_fields(source.config), "order": source.qkv_order}
+    updates = [_identity(adapter, cache) for adapter in adapters]
+    adaln_names = source.config.adaln_shapes().keys()
+    adaln_updates = [update for update, adapter in zip(updates, adapters, strict=True) if adapter.targets & adaln_names]
+    merging: dict[str, object] = {"adapters": updates, "modes": [adapter.settings.mode for adapter in adapters]}
+    if adapters and packing.quantized:
+        merging["merge"] = MERGE_VERSION
+    return (
+        cache.entry("weights", cache_key(**base, **packing.keyed, **merging)),
+        cache.entry("adaln", cache_key(**base, dtype=packing.dtype, adapters=adaln_updates)),
+    )
+
+
+def description_of(source: TransformerSource, adapters: Sequence[Adapter], packing: Packing | None = None) -> str:
+    """How a listing of the cache names an entry."""
+    weights = " + ".join([str(source.location), *(f"{a.file.name} x{a.settings.strength:g}" for a in adapters)])
+    return f"{weights}, {packing.quantization} on {packing.backend}" if packing else weights
+
+
+def keyed_fields(config: TransformerConfig) -> dict[str, object]:
+    values = ((field, getattr(config, field.name)) for field in fields(config))
+    return {field.name: value for field, value in values if field.name in _ALWAYS_KEYED or value != field.default}
+
+
+def _identity(adapter: Adapter, cache: Cache) -> dict[str, object]:
+    from components.weights.adapters.merging import pair_scale  # it needs torch, and a plan does not get this far
+
+    return {
+        "content": digests([adapter.file], cache),
+        "strength": float(adapter.settings.strength),
+        "scales": {name: [pair_scale(pair) for pair in pairs] for name, pairs in adapter.pairs.items()},
+        "order": adapter.qkv_order,
+    }

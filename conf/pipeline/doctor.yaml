@@ -1,0 +1,6 @@
+# Tries this machine with no download, and estimates the time of the request that the other settings describe.
+defaults:
+  - generate
+  - _self_
+
+driver: pipelines.drivers.doctor.examine

@@ -1,0 +1,1 @@
+"""The ways to feed a session: one job, a sweep, the exact run and the doctor."""

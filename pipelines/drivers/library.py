@@ -1,0 +1,68 @@
+"""What stands behind `h3run.Session` and `h3run.render`: Python values in, a record out, and one caller at a time."""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+
+from components.errors import H3Error
+from components.tracking.progress import open_progress
+from pipelines.configuration.composer import Composer
+from pipelines.configuration.overrides import to_override
+from pipelines.configuration.saved import with_replay
+from pipelines.drivers.single import drive
+from pipelines.record import Record, unstarted
+from pipelines.run_folder import chosen_folder
+from pipelines.session import Session
+
+# Shared by all sessions, because the device and the libraries' ways of building modules belong to the process.
+_TURN = threading.RLock()
+_CANCEL_POLL_SECONDS = 0.02
+_ALTERNATIVES = {"prompt": "prompt_file", "prompt_file": "prompt", "frames": "duration", "duration": "frames"}
+
+
+class Library:
+    def __init__(self) -> None:
+        self._session = Session()
+        self._composers: dict[str | None, Composer] = {}
+
+    def keep_only_on_request(self) -> None:
+        self._session.keeps_models = False
+
+    def close(self) -> None:
+        with _TURN:
+            self._session.unload()
+
+    def render(
+        self,
+        defaults: Mapping[str, object],
+        own: Mapping[str, object],
+        config_dir: str | os.PathLike[str] | None,
+        on_progress: Callable[[dict[str, object]], object] | None,
+        cancel: threading.Event | None,
+    ) -> Record:
+        replaced = {key for key in own if own[key] != defaults.get(key)}
+        kept = {k: v for k, v in defaults.items() if not {k.partition(".")[0], _ALTERNATIVES.get(k)} & replaced}
+        overrides = [to_override(key, value) for key, value in {"progress": "none", **kept, **own}.items()]
+        while not _TURN.acquire(timeout=_CANCEL_POLL_SECONDS):
+            if cancel is not None and cancel.is_set():
+                return unstarted({"kind": "cancelled", "message": "Cancelled."})
+        try:
+            composer = self._composer(os.fspath(config_dir) if config_dir else None)
+            settings = composer.settings(with_replay(overrides, composer))
+            observers = [lambda event: on_progress(asdict(event))] if on_progress else []
+            with open_progress(settings.run.progress, *observers) as progress:
+                record = drive(self._session, settings, chosen_folder(settings.run.output_dir), progress, cancel)
+        except H3Error as error:
+            return unstarted({"kind": error.kind, "message": str(error)})
+        finally:
+            _TURN.release()
+        as_saved: Record = json.loads(json.dumps(record))
+        return as_saved
+
+    def _composer(self, config_dir: str | None) -> Composer:
+        """The user's own files may be edited between the calls of `render`, but not within a session."""
+        if config_dir not in self._composers or (config_dir and not self._session.keeps_models):
+            self._composers[config_dir] = Composer(config_dir)
+        return self._composers[config_dir]

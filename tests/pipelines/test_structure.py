@@ -1,0 +1,170 @@
+"""The rules of the design that the import contracts cannot state, and what keeps old runs and keys valid."""
+
+import ast
+import graphlib
+import re
+import shutil
+from dataclasses import dataclass, replace
+
+import pytest
+from hydra import compose, initialize_config_dir
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+import h3run
+from components.annotations import fits
+from components.h3.config import TransformerConfig
+from components.request import resolve_request
+from components.weights.cache.keys import keyed_fields
+from pipelines.configuration.composer import Composer
+from pipelines.configuration.hydra_internals import split_sweep
+from pipelines.configuration.identity import identify
+from pipelines.configuration.overrides import ROOT, flatten, quoted, to_override
+from pipelines.configuration.saved import with_replay
+from pipelines.configuration.stages import shipped_stages
+from pipelines.record import Record
+from tests.support.runs import picture, result_of
+
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())
+    for path in (*ROOT.glob("components/**/*.py"), *ROOT.glob("pipelines/**/*.py"), ROOT / "h3run.py")
+}
+COMPOSER = Composer()
+
+
+def imports(tree):
+    """Those inside functions and for type checkers too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_there_is_no_import_circle():
+    order = graphlib.TopologicalSorter({name: SOURCES.keys() & set(imports(tree)) for name, tree in SOURCES.items()})
+    assert len(list(order.static_order())) == len(SOURCES)
+
+
+def test_no_module_holds_state():
+    def is_empty_container(value):
+        return ast.unparse(value) in ("[]", "{}", "set()", "dict()", "list()")
+
+    assignments = [(n, s) for n, t in SOURCES.items() for s in t.body if isinstance(s, ast.Assign | ast.AnnAssign)]
+    assert [name for name, statement in assignments if statement.value and is_empty_container(statement.value)] == []
+    assert [name for name, tree in SOURCES.items() if any(isinstance(n, ast.Global) for n in ast.walk(tree))] == []
+
+
+def test_hydras_private_names_are_in_one_file():
+    users = {name for name, tree in SOURCES.items() if any(re.match(r"hydra.*\._", own) for own in imports(tree))}
+    assert users == {"pipelines.configuration.hydra_internals"}
+    assert split_sweep(COMPOSER.loader, ["a=1,2", "b=range(2)"]) == [
+        [f"a={a}", f"b={b}"] for a in (1, 2) for b in (0, 1)
+    ]
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                *("hardware=h100", "experiment=telefuser_turbo", "seed=12", "seed=0", "scheduler.steps=3", "fit=pad"),
+                *("scheduler.video_shift=2.5", "hardware.placement.vae=staged", "dry_run=true", "duration=null"),
+                *(f"prompt={quoted('a, ${b} 100%')}", f"model.adapters.turbo_lora={quoted('x y')}", "model.width=64"),
+                *("model.height=${model.width}", "output_dir=${oc.env:HOME}/${seed}", "hardware.memory_gib=1e2"),
+            ]
+        ),
+        max_size=4,
+    )
+)
+@settings(max_examples=8)
+def test_composing_gives_what_hydras_own_compose_gives(overrides):
+    with initialize_config_dir(str(ROOT / "conf"), version_base=None):
+        expected = OmegaConf.to_container(compose("config", overrides), resolve=True)
+    assert COMPOSER.settings(overrides).values == dict(flatten(expected))
+
+
+def test_no_standard_stage_takes_the_whole_plan_or_the_whole_settings():
+    pipelines = ("generate", "decode", "convert", "cache", "report")
+    sources = {
+        source for name in pipelines for node in shipped_stages(name).values() for source in node["reads"].values()
+    }
+    assert "plan.request" in sources
+    assert not sources & {"plan", "settings", "plan.settings"}
+
+
+@pytest.mark.parametrize(
+    ("given_type", "wanted", "expected"),
+    [
+        (bool, int, True),
+        (int, float, True),
+        (int, str | int, True),
+        (str | None, str, False),
+        (list[int], list[str], False),
+        (tuple[int, ...], tuple[int, ...] | None, True),
+        (dict[str, int], dict, True),
+        (None, int, True),
+    ],
+)
+def test_which_types_fit(given_type, wanted, expected):
+    assert fits(given_type, wanted) == expected
+
+
+def test_every_field_of_a_result_is_defined_in_the_record(run, tmp_path):
+    record = run(first_frame=picture(tmp_path / "p.png"), width=32, height=32).record
+    assert record.keys() <= Record.__annotations__.keys()
+
+
+def test_a_dry_run_checks_the_quantizations_options():
+    for wrong in ({"hardware": "apple_silicon", "quantization.bits": 5}, {"+quantization.bits": 4}):
+        with pytest.raises(h3run.RenderError, match=r"quantization\.bits"):
+            h3run.render(settings=wrong | {"dry_run": True})
+
+
+def test_a_new_field_of_the_config_changes_a_key_only_when_it_is_set():
+    @dataclass(frozen=True)
+    class Later(TransformerConfig):
+        novelty: int = 0
+
+    assert keyed_fields(Later()) == keyed_fields(TransformerConfig()) != keyed_fields(Later(novelty=1))
+
+
+def test_a_new_setting_changes_a_runs_identity_only_when_it_is_set():
+    settings = COMPOSER.settings([])
+
+    @dataclass(frozen=True)
+    class Later(type(settings.scheduler)):
+        novelty: int = 0
+
+    request = resolve_request(settings.request, settings.model, None)
+    now, unset, changed = (
+        identify(replace(settings, scheduler=s), request) for s in (settings.scheduler, Later(), Later(novelty=1))
+    )
+    assert now == unset != changed
+
+
+def test_a_replay_leaves_newer_groups_and_keys_at_their_plain_defaults(tmp_path):
+    """The run loses a group and a key, as if it were older than both, and today's hardware option sets both."""
+    folder = shutil.copytree(ROOT / "tests/data/release_0_1/stopped", tmp_path / "run")
+    for file, lost in (("hydra.yaml", r" +vsa: auto\n"), ("config.yaml", r"vsa:\n( .*\n)+|  fuse_passes: true\n")):
+        (folder / ".hydra" / file).write_text(re.sub(lost, "", (folder / ".hydra" / file).read_text()))
+    about = folder / ".hydra/hydra.yaml"
+    about.write_text(about.read_text().replace("hardware: cpu", "hardware: changed"))
+    (tmp_path / "conf/hardware").mkdir(parents=True)
+    preset = "# @package _global_\ndefaults: [cpu, _self_, {override /vsa: sol}]\nhardware: {fuse_passes: false}\n"
+    (tmp_path / "conf/hardware/changed.yaml").write_text(preset)
+    composer = Composer(str(tmp_path / "conf"))
+    today, replayed = (
+        composer.settings(with_replay([o], composer)) for o in ("hardware=changed", to_override("replay", folder))
+    )
+    assert (today.attention.name, today.hardware.fuse_passes) == ("sol", False)
+    assert (replayed.attention.name, replayed.hardware.fuse_passes, replayed.request.seed) == ("auto", True, 4)
+
+
+def test_a_lossy_option_brings_its_own_exact_counterpart(run, tmp_path):
+    (tmp_path / "conf/scheduler").mkdir(parents=True)
+    (tmp_path / "conf/scheduler/hasty.yaml").write_text("defaults: [auto, _self_]\nsteps: 1\nexact: {steps: 2}\n")
+    settings = run.settings(scheduler="hasty", reference=True, width=32, height=32)
+    result = h3run.render(settings=settings, config_dir=tmp_path / "conf")
+    exact = result.output_dir / "references" / result.record["distances"]["reference"]
+    assert (result.record["steps"], result_of(exact)["steps"]) == (1, 2)
