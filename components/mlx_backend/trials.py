@@ -139,7 +139,7 @@ def _product(hardware: Hardware, weight_format: MlxFormat) -> str:
         way_out = f"Use quantization.dequantize_from_rows={'null' if weight_format.dequantize_from_rows else 1}."
     distance = _check(hardware, product, expected, way_out)
     rate = 2 * x.size * outputs / seconds / 1e9
-    return f"{len(x):,} rows at {rate:,.0f} GFLOP/s, within {distance:.0e} of the product in float32"
+    return f"{len(x):,} rows at {rate:,.1f} GFLOP/s, within {distance:.0e} of the product in float32"
 
 
 def _streaming(hardware: Hardware, weight_format: MlxFormat) -> str:
