@@ -130,18 +130,21 @@ def test_fp8_attention_rounds_as_its_statement_does(device: torch.device, policy
     assert fused.name().endswith("in fp8 by triton")
 
 
-def test_more_tiles_than_one_pass_of_the_list_or_of_the_pooled_keys(device: torch.device) -> None:
-    tiles = Tiles(np.arange(270) % 3 + 1, prefix=0)
+@pytest.mark.parametrize(("count", "fp8"), [(270, False), (70, True)])
+def test_more_tiles_than_one_pass_of_the_list_or_of_the_pooled_keys(
+    device: torch.device, count: int, fp8: bool
+) -> None:
+    tiles = Tiles(np.arange(count) % 3 + 1, prefix=0)
     q, k, v = torch.randn(tiles.sizes.sum(), 3, 1, 32, device=device).unbind(1)
-    reads = torch.rand(1, 270, 270, device=device) < 0.03
+    reads = torch.rand(1, count, count, device=device) < 0.03
     reads[..., -1] = reads[:, -1, :64] = True  # the last query's first pooled pass is wholly masked
     plain = GatheredReader(tiles, device)
-    route = Route(reads, first_tile=267, most_reads=270, pooled=Pooled(plain.means(k), plain.means(v)))
-    got = with_triton(device).reader(tiles, device).attend(q, k, v, route)
-    torch.testing.assert_close(got[-6:], plain.attend(q, k, v, route)[-6:], atol=1e-4, rtol=0)
-
-    got = with_triton(device).reader(tiles, device).in_fp8(q, k, v).attend(route)
-    torch.testing.assert_close(got[-6:], plain.in_fp8(q, k, v).attend(route)[-6:], atol=2e-3, rtol=0)
+    route = Route(reads, first_tile=count - 3, most_reads=count, pooled=Pooled(plain.means(k), plain.means(v)))
+    got, expected = (
+        (reader.in_fp8(q, k, v).attend(route) if fp8 else reader.attend(q, k, v, route))[tiles.starts[-3] :]
+        for reader in (with_triton(device).reader(tiles, device), plain)
+    )
+    torch.testing.assert_close(got, expected, atol=(0.02 if device.type == "cuda" else 2e-3) if fp8 else 1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 It truncates to BF16, drops a carry when it rounds to FP8, and multiplies both as integers.
 """
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -32,6 +33,8 @@ def mend_interpreter() -> None:
         interpreter._patch_lang(function.fn)  # it does this at every call of a helper, which is most of its time
         return function.rewrite()
 
+    builder = interpreter.interpreter_builder  # it works out overflow checks that only its debug mode reads
+    builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter.InterpretedFunction.__call__ = lambda function, *args, **named: body(function)(*args, **named)
     interpreter._convert_float, interpreter.InterpreterBuilder.create_dot = _convert, dot
 

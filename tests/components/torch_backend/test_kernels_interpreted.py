@@ -11,9 +11,15 @@ ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="Triton has no macOS build")
-def test_kernels_match_pytorch_and_their_offsets_are_safe() -> None:
+def test_kernels_match_pytorch_alone_and_in_a_whole_request() -> None:
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "tests/gpu/test_kernels.py", "tests/gpu/test_offsets.py"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            *(f"tests/gpu/test_{name}.py" for name in ("kernels", "offsets", "request")),
+        ],
         cwd=ROOT,
         env=os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
         capture_output=True,
