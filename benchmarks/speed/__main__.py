@@ -8,6 +8,7 @@ import importlib.util
 import torch
 
 from benchmarks.speed.bench import Bench
+from benchmarks.speed.cases import CASES
 
 # Each section is a module with a `run`, and names the packages that it needs beyond torch and NumPy.
 SECTIONS = {
@@ -24,6 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--repeats", type=int, default=3, help="timed runs of each variant, of which the best counts")
+    parser.add_argument("--case", choices=CASES, default="fastest", help="the settings that `request` renders")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(SECTIONS)}")
@@ -36,7 +38,8 @@ def main() -> None:
         if missing := [package for package in SECTIONS[section] if importlib.util.find_spec(package) is None]:
             print(f"\nSkipped {section}, which needs {' and '.join(missing)}.")
         else:
-            importlib.import_module(f"benchmarks.speed.{section}").run(bench)
+            options = {"case": arguments.case} if section == "request" else {}
+            importlib.import_module(f"benchmarks.speed.{section}").run(bench, **options)
         gc.collect()
         torch.cuda.empty_cache()  # the requests run in other processes, which need the whole device
 

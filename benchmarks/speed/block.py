@@ -31,6 +31,9 @@ def _fast_variants(bench: Bench) -> dict[str, Variant]:
         f"fast, VSA 0.9{suffix}": Variant(Trained(sparsity=0.9), weight_format),
         f"fast, Sol{suffix}": Variant(Sol(), weight_format),
     }
+    if bench.has_fp8:
+        variants["fast, VSA 0.9 in FP8, FP8"] = Variant(Trained(sparsity=0.9, precision="fp8"), weight_format)
+        variants["fast, Sol in FP8, FP8"] = Variant(Sol(precision="fp8"), weight_format)
     for engine in (TransformerEngineFp8("block"), TransformerEngineFp8("current")):
         try:
             engine.check()

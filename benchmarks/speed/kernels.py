@@ -14,6 +14,10 @@ from components.torch_backend.operations import Operations
 from components.torch_backend.passes import Passes, RowSlots
 
 POLICIES: dict[str, AttentionPolicy] = {"dense": Dense(), "VSA 0.8": Trained(sparsity=0.8), "Sol": Sol()}
+IN_FP8: dict[str, AttentionPolicy] = {
+    "FP8 VSA 0.8": Trained(sparsity=0.8, precision="fp8"),
+    "FP8 Sol": Sol(precision="fp8"),
+}
 
 
 def run(bench: Bench) -> None:
@@ -47,6 +51,10 @@ class Kernels:
             ),
             "QK-norm + RoPE": (lambda p: p.norm_rotate_(self.q, weight, cos, sin, 1e-5), 2 * self.q.nbytes),
             f"SwiGLU{suffix}": (lambda p: p.swiglu(expanded, fp8), expanded.nbytes + expanded.numel() // 2 * written),
+            f"residual + norm + modulation{suffix}": (
+                lambda p: p.add_norm_modulate_(x, update, table, table, table, slots, 1e-5, fp8),
+                3 * x.nbytes + x.numel() * written,
+            ),
             "gated residual": (lambda p: p.gated_add_(x, update, table, slots), 3 * x.nbytes),
         }
         if self.bench.has_fp8:
@@ -58,7 +66,7 @@ class Kernels:
     def attention(self) -> Iterator[list[str]]:
         """Sparse times include the routing. On noise, Sol reads about 18% of the blocks."""
         gate = torch.randn_like(self.q)
-        for name, policy in POLICIES.items():
+        for name, policy in (POLICIES | IN_FP8 if self.bench.on_gpu and self.bench.has_fp8 else POLICIES).items():
             layout = layout_for(self.clip, policy)
             inputs = self.q, self.k, self.v, gate if isinstance(policy, Trained) else None, 0, 0
             kinds = [path.attention(policy, layout) for path in self.paths]

@@ -1,4 +1,4 @@
-"""Whole requests with a new prompt, from the call to the MP4: in a process that is warm, and in a fresh one."""
+"""A whole request with a new prompt, from the call to the MP4: in a process that is warm, and in a fresh one."""
 
 import json
 import subprocess
@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.bench import Bench, print_table
-from benchmarks.speed.checkpoint import MINI, write_checkpoint
+from benchmarks.speed.cases import settings_for
+from benchmarks.speed.checkpoint import write_checkpoint
 from benchmarks.speed.workload import GPU_CLIP
 
 ROOT = Path(__file__).parents[2]
@@ -26,44 +27,20 @@ print(json.dumps(record | {"call_seconds": time.perf_counter() - start}))
 """
 
 
-def run(bench: Bench) -> None:
-    title = f"Whole requests, at the {'released' if bench.on_gpu else 'bundled'} model's sizes; one run each"
-    columns = ["Settings", "Process", "Denoising, s", "Request, s", "Peak GiB", "Attention"]
-    with tempfile.TemporaryDirectory() as name:
-        model = Path(name) / "model"
+def run(bench: Bench, case: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder) / "model"
         write_checkpoint(model, released=bench.on_gpu)
-        machine: dict[str, Any] = {"hardware": "cpu", "model.path": str(model), "quantization": "fp8"}
+        settings: dict[str, Any] = {"hardware": "cpu", "cache_dir": f"{folder}/cache", **settings_for(case, model)}
         if bench.on_gpu:  # the canvas is stated, or it would follow the first frame
-            machine |= {"hardware": "h100", "width": GPU_CLIP.width, "height": GPU_CLIP.height}
-        rows = (row for case, settings in cases(model).items() for row in _measure(bench, case, machine | settings))
-        print_table(title, columns, rows)
-
-
-def cases(model: Path) -> dict[str, dict[str, str]]:
-    dense, gated = (str(model / f"{name}_adapter.safetensors") for name in ("dense", "vsa"))
-    picture = str(MINI.parent / "sample.png")
-    return {
-        "FastH3 VSA adapter": {"experiment": "fastest", "adapter.path": gated},
-        "FastH3 dense adapter, Sol": {"adapter": "fasth3_dense", "adapter.path": dense, "vsa": "sol"},
-        "Turbo LoRA, first frame, Sol": {
-            "adapter": "turbo_lora",
-            "adapter.path": dense,
-            "vsa": "sol",
-            "first_frame": picture,
-        },
-    }
-
-
-def _measure(bench: Bench, case: str, settings: dict[str, Any]) -> Iterator[list[str]]:
-    with tempfile.TemporaryDirectory() as folder:  # one case's weight cache at a time: each takes 20 GB at full size
-        settings = settings | {"cache_dir": f"{folder}/cache"}
+            settings |= {"hardware": "h100", "width": GPU_CLIP.width, "height": GPU_CLIP.height}
         warm = _render(settings | {"keep_loaded": True}, folder, PROMPT, f"{PROMPT}, slowly")
-        yield _row(bench, case, "warm", warm, warm["call_seconds"])
-
         start = time.perf_counter()
         fresh = _render(settings, folder, f"{PROMPT}, seen from above")
-        assert fresh["weight_cache"]["hit"]
-        yield _row(bench, case, "fresh, weights cached", fresh, time.perf_counter() - start)
+        fresh["call_seconds"] = time.perf_counter() - start
+    assert fresh["weight_cache"]["hit"]
+    title = f"The request {case}, at the {'released' if bench.on_gpu else 'bundled'} model's sizes; one run each"
+    print_table(title, ["", "Warm process", "Fresh process, weights cached"], _rows(bench, warm, fresh))
 
 
 def _render(settings: dict[str, Any], folder: str, *prompts: str) -> dict[str, Any]:
@@ -72,7 +49,11 @@ def _render(settings: dict[str, Any], folder: str, *prompts: str) -> dict[str, A
     return record
 
 
-def _row(bench: Bench, case: str, process: str, record: dict[str, Any], seconds: float) -> list[str]:
-    peak = record["peak_memory_bytes"]["device" if bench.on_gpu else "host"]
-    times = f"{record['seconds']['denoise']:.2f}", f"{seconds:.2f}"
-    return [case, process, *times, f"{peak / 2**30:.1f}", record["kernels"]["attention"]]
+def _rows(bench: Bench, *records: dict[str, Any]) -> Iterator[list[str]]:
+    for stage in dict.fromkeys(stage for record in reversed(records) for stage in record["seconds"]):
+        yield [f"{stage}, s", *(f"{r['seconds'][stage]:.2f}" if stage in r["seconds"] else "" for r in records)]
+    yield ["**as the caller waits, s**", *(f"{record['call_seconds']:.2f}" for record in records)]
+    for memory in ("device", "device_reserved", "host") if bench.on_gpu else ("host",):
+        yield [f"peak {memory}, GiB", *(f"{record['peak_memory_bytes'][memory] / 2**30:.1f}" for record in records)]
+    for work in records[0]["kernels"]:
+        yield [f"{work} ran as", *(record["kernels"][work] for record in records)]
