@@ -21,7 +21,7 @@ from components.h3.geometry import Geometry
 from components.hardware import Hardware, Holding
 from components.torch_backend.backend import TorchBackend
 from components.weights.formats.header import Part, read_header
-from components.weights.formats.reader import read_tensors
+from components.weights.formats.part_reader import read_weights
 
 CPU_CLIP = Geometry(448, 256, 56)
 Frames = NDArray[np.uint8]
@@ -59,7 +59,7 @@ def _diffusers_decoder(part: Part, bench: Bench) -> Callable[[Tensor], Frames]:
     kind: Any = diffusers.AutoencoderKLMiniMaxH3
     with init_empty_weights():
         vae = kind.from_config(part.config)
-    vae.load_state_dict(read_tensors(part.tensors), assign=True)
+    vae.load_state_dict(read_weights(part, part.tensors), assign=True)
     vae.to(bench.device)
     mean, std = (torch.tensor(values, device=bench.device) for values in (PIXEL_MEAN, PIXEL_STD))
 

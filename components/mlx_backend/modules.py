@@ -1,22 +1,25 @@
 """Filling mlx-vlm's modules from released tensors. A module is built lazily, so its random weights never exist."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any, TypeVar
 
 import mlx.core as mx
+import torch
 from mlx.nn.layers.base import Module
 from mlx.utils import tree_flatten
 
 from components.errors import RequestError
 from components.h3.config import Shape
-from components.mlx_backend.arrays import evaluated, from_torch
+from components.mlx_backend.arrays import dtype_name, evaluated, from_torch
 from components.tracking.memory import trim_heap
-from components.weights.formats.header import FLOAT_DTYPES, Part
+from components.weights.formats.header import Part
 from components.weights.formats.part_reader import read_weights
+from components.weights.formats.part_reader import require as require
 
 Loaded = TypeVar("Loaded", bound=Module)
-TRIM_FROM_BYTES = 8 << 20  # beside reading this much, a trim is quick
+TRIM_FROM_WEIGHTS = 1 << 21  # beside reading this much, a trim is quick
 
 
 @contextmanager
@@ -42,22 +45,10 @@ def released_shapes(module: Module, prefix: str) -> dict[str, Shape]:
     }
 
 
-def require(part: Part, shapes: Mapping[str, Shape]) -> None:
-    for name, shape in shapes.items():
-        stored = part.tensors.get(name)
-        if stored is None:
-            raise RequestError(f"The checkpoint has no tensor {name!r}. Check model.path, or download it again.")
-        if stored.shape != shape or stored.dtype not in FLOAT_DTYPES:
-            raise RequestError(
-                f"{stored.file} stores {name!r} as {stored.dtype} {list(stored.shape)}, but its config.json calls for "
-                f"floats of shape {list(shape)}. Check model.path, or download it again."
-            )
-
-
 def read_array(part: Part, name: str, dtype: mx.Dtype) -> mx.array:
-    if part.tensors[name].nbytes >= TRIM_FROM_BYTES:
+    if prod(part.tensors[name].shape) >= TRIM_FROM_WEIGHTS:
         trim_heap()
-    array = from_torch(read_weights(part, [name])[name]).astype(dtype)
+    array = from_torch(read_weights(part, [name], dtype_of=lambda _: getattr(torch, dtype_name(dtype)))[name])
     return evaluated(mx.contiguous(mx.moveaxis(array, 1, 4)) if array.ndim == 5 else array)
 
 

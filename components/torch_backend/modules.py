@@ -1,6 +1,7 @@
 """Giving a library's modules, built without weights, the tensors of a checkpoint."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -8,14 +9,12 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from components.backend import Weights
-from components.errors import RequestError
 from components.hardware import Holding
 from components.torch_backend.layers import Layers
-from components.weights.formats.header import Part, StoredTensor
-from components.weights.formats.reader import DTYPES, read_tensors
+from components.weights.formats.header import Part
+from components.weights.formats.part_reader import DtypeOf, decode_weights, read_undecoded, read_weights, require
 
 Module = TypeVar("Module", bound=nn.Module)
-DtypeOf = Callable[[str], torch.dtype]
 
 
 def without_weights(build: Callable[[], Module]) -> Module:
@@ -24,26 +23,23 @@ def without_weights(build: Callable[[], Module]) -> Module:
         return build().eval().requires_grad_(False)
 
 
-def stored_for(module: nn.Module, part: Part, prefix: str) -> dict[str, StoredTensor]:
-    stored = {}
-    for name, expected in module.state_dict().items():
-        found = part.tensors.get(prefix + name)
-        if found is None or found.shape != expected.shape:
-            raise RequestError(
-                f"The checkpoint lacks {prefix + name!r} of shape {list(expected.shape)}, which its config calls for. "
-                "Download that part again."
-            )
-        stored[name] = found
-    return stored
+def names_for(module: nn.Module, part: Part, prefix: str) -> list[str]:
+    shapes = {prefix + name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
+    require(part, shapes)
+    return list(shapes)
 
 
 def load(module: nn.Module, part: Part, prefix: str, device: torch.device, dtype_of: DtypeOf) -> nn.Module:
-    module.load_state_dict(_read(stored_for(module, part, prefix), dtype_of, pinned=False), assign=True)
+    weights = read_weights(part, names_for(module, part, prefix), dtype_of=_under(prefix, dtype_of))
+    module.load_state_dict(_without(prefix, weights), assign=True)
     return module.to(device)
 
 
 class LayerStack(nn.Module):
-    """Stands in for a list of identical layers: one module takes each layer's weights in turn."""
+    """Stands in for a list of identical layers: one module takes each layer's weights in turn.
+
+    Quantized weights are held and copied as they are stored, and decoded on the device when their turn comes.
+    """
 
     def __init__(
         self,
@@ -55,21 +51,31 @@ class LayerStack(nn.Module):
         holding: Holding,
     ) -> None:
         super().__init__()
-        stored = {prefix: stored_for(layer, part, prefix) for prefix in prefixes}
+        self.part, self.dtype_of = part, dtype_of
+        self.names = {prefix: names_for(layer, part, prefix) for prefix in prefixes}
         self.unregistered = (layer, layer.state_dict())  # hidden from `state_dict` and `to`
         pinned = device.type == "cuda" and not holding.on_host  # `Layers` pins what it keeps in its own way
-        self.layers = Layers(prefixes, lambda prefix: _read(stored[prefix], dtype_of, pinned), dict, device, holding)
+        self.layers = Layers(prefixes, partial(_read, part, self.names, pinned, dtype_of), dict, device, holding)
 
     def __iter__(self) -> Iterator[nn.Module]:
         layer, empty = self.unregistered
         try:
-            for weights in self.layers:
-                layer.load_state_dict(weights, assign=True)
+            for (prefix, names), read in zip(self.names.items(), self.layers, strict=True):
+                layer.load_state_dict(empty, assign=True)  # so that only one layer is ever decoded
+                dtype_of = _under(prefix, self.dtype_of)
+                layer.load_state_dict(_without(prefix, decode_weights(self.part, names, read, dtype_of)), assign=True)
                 yield layer
         finally:
             layer.load_state_dict(empty, assign=True)
 
 
-def _read(stored: Mapping[str, StoredTensor], dtype_of: DtypeOf, pinned: bool) -> Weights:
-    pinned = pinned and all(DTYPES[tensor.dtype] == dtype_of(name) for name, tensor in stored.items())  # a cast unpins
-    return {name: tensor.to(dtype_of(name)) for name, tensor in read_tensors(stored, pinned).items()}
+def _read(part: Part, names: Mapping[str, list[str]], pinned: bool, dtype_of: DtypeOf, prefix: str) -> Weights:
+    return read_undecoded(part, names[prefix], pinned, _under(prefix, dtype_of))
+
+
+def _under(prefix: str, dtype_of: DtypeOf) -> DtypeOf:
+    return lambda name: dtype_of(name.removeprefix(prefix))
+
+
+def _without(prefix: str, weights: Weights) -> Weights:
+    return {name.removeprefix(prefix): tensor for name, tensor in weights.items()}

@@ -1,36 +1,28 @@
 """The `model` group, and the files of a checkpoint that one request needs."""
 
-import re
-from collections.abc import Callable
+import shlex
 from dataclasses import dataclass, field
-from math import prod
+from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from components.errors import RequestError, ResourceError
 from components.h3.config import TransformerConfig
-from components.h3.prompt import TEXT_ENCODER_LAYERS
 from components.h3.schedule import MAX_STEPS, Recipe, Schedule, ladder, uniform
 from components.weights.cache.store import Cache
-from components.weights.formats.header import Part
+from components.weights.formats.part_names import PARTS, ComponentName
+from components.weights.formats.part_names import PartName as PartName
 from components.weights.sources.addresses import locate
-from components.weights.sources.catalog import released_model, released_parts
+from components.weights.sources.catalog import ReleasedFile, released_config, released_file, released_model, released_parts
 from components.weights.sources.library_configs import read_config
 from components.weights.sources.location import Location, required
-from components.weights.sources.recipes import checkpoint_recipe, own_recipe
+from components.weights.sources.part_source import PartSource as PartSource
+from components.weights.sources.part_source import open_part
+from components.weights.sources.recipes import checkpoint_recipe, named_recipe, own_recipe
 from components.weights.sources.shards import find_shards
 from components.weights.sources.transformer_source import TransformerSource, open_transformer
 
-PartName = Literal["text", "vision", "picture_encoder", "video_decoder", "audio_decoder"]
-
-_TEXT_LAYERS = "|".join(map(str, range(TEXT_ENCODER_LAYERS)))
-_PARTS: dict[PartName, tuple[str, str]] = {  # its folder, and how the names of its tensors start
-    "text": ("text_encoder", rf"model\.language_model\.(embed_tokens|layers\.({_TEXT_LAYERS}))\."),
-    "vision": ("text_encoder", r"model\.visual\."),
-    "picture_encoder": ("vae", r"(encoder|quant_conv)\."),
-    "video_decoder": ("vae", r"(decoder|post_quant_conv)\."),
-    "audio_decoder": ("audio_vae", r"(decoder|dec_in_proj)\."),
-}
+_FOLDERS = ("scheduler", "audio_scheduler", "tokenizer", "processor", "text_encoder", "vae", "audio_vae")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
 
 
@@ -48,27 +40,28 @@ class ModelSettings:
     qkv_order: Literal["auto", "stacked", "interleaved"] = "auto"
     download_again: bool = False
     adapters: dict[str, str] = field(default_factory=dict)
+    text_encoder: str | None = None
+    vae: str | None = None
+    audio_vae: str | None = None
 
     def __post_init__(self) -> None:
         if min(self.width, self.height) <= 0 or not 1 <= self.steps <= MAX_STEPS:
             raise RequestError(f"model.width and model.height must be positive, and model.steps from 1 to {MAX_STEPS}.")
 
 
-@dataclass(frozen=True)
-class PartSource:
-    files: dict[Location, int]  # with their sizes
-    weights: int  # the parameters that a run uses
-    open: Callable[[], Part]
-
-
 class Model:
-    """With `offline`, a released model is described from the catalog instead of from its files."""
+    """With `offline`, what is released is described from the catalog instead of from its files."""
 
     def __init__(self, settings: ModelSettings, cache: Cache, offline: bool) -> None:
-        self.settings, self.cache = settings, cache
+        self.settings, self.cache, self.offline = settings, cache, offline
         self.root, self.own_transformer = _folders(locate(settings.path, "model.path"))
         self.released = released_model(self.root) if offline else None
         self.other_transformer = locate(settings.transformer, "model.transformer") if settings.transformer else None
+        self.other_components: dict[ComponentName, Location] = {
+            name: locate(address, f"model.{name}")
+            for name in get_args(ComponentName)
+            if (address := getattr(settings, name))
+        }
 
     def transformer(self) -> TransformerSource:
         location = self.other_transformer or self.own_transformer
@@ -80,6 +73,9 @@ class Model:
                 files = {shard: files.get(shard, sum(files.values()) // len(shards)) for shard in shards}
             config = TransformerConfig(gated=self.released["sparsity"] is not None)
             return TransformerSource(location, files, config, "stacked", lambda: self._open(location).checkpoint())
+        if (facts := self._catalogued(location, "transformer")) and self.settings.qkv_order != "interleaved":
+            config, files = TransformerConfig(**facts.config or {}), {location: facts.size}
+            return TransformerSource(location, files, config, "stacked", lambda: self._open(location).checkpoint())
         if location.commit and self.settings.qkv_order == "auto":
             return self.cache.remembered_source(location, lambda: self._open(location))
         return self._open(location)
@@ -89,35 +85,34 @@ class Model:
         return self._open(self.own_transformer) if whole else None
 
     def recipe(self) -> Recipe:
-        if self.other_transformer and (recipe := own_recipe(self.other_transformer)):
-            return recipe
+        if other := self.other_transformer:
+            recipe = named_recipe(other) if released_file(other, "transformer") else own_recipe(other)
+            if recipe:
+                return recipe
         if not self.released:
+            self._check_layout("scheduler")
             return checkpoint_recipe(self.root, self.settings.steps)
         rungs = self.released["rungs"]
         schedule = Schedule(ladder(rungs) if rungs else uniform(self.settings.steps), *self.released["shifts"])
         return Recipe(str(self.root), schedule, distilled=bool(rungs), sparsity=self.released["sparsity"])
 
     def part(self, name: PartName) -> PartSource:
-        folder, pattern = self.root / _PARTS[name][0], re.compile(_PARTS[name][1])
-
-        def open_part() -> Part:
-            config = read_config(required(folder / "config.json"))
-            files = find_shards(folder, lambda key: bool(pattern.match(key)))
-            tensors = {key: stored for file in files for key, stored in file.header().tensors.items()}
-            if not any(map(pattern.match, tensors)):
-                raise RequestError(f"{folder} has no {name.replace('_', ' ')} in the released diffusers layout.")
-            return Part(config, {key: stored for key, stored in tensors.items() if pattern.match(key)})
-
-        if self.released:
-            facts = released_parts()[name]
-            return PartSource(
-                {folder / file: size for file, size in facts["files"].items()}, facts["weights"], open_part
-            )
-        part = open_part()
-        files = {file: file.size() for file in find_shards(folder, lambda key: bool(pattern.match(key)))}
-        return PartSource(files, sum(prod(stored.shape) for stored in part.tensors.values()), lambda: part)
+        component = PARTS[name][0]
+        folder, other = self.root / component, self.other_components.get(component)
+        opened = cache(lambda: open_part(name, other or folder, folder))
+        if other and (facts := self._catalogued(other, component)):
+            files = {other: facts.size}
+        elif other and self.released:
+            files = open_part(name, other, folder, released_config(component)).files
+        elif self.released:
+            files = {folder / file: size for file, size in released_parts()[name]["files"].items()}
+        else:
+            self._check_layout(component)
+            return opened()
+        return PartSource(files, released_parts()[name]["weights"], lambda: opened().open())
 
     def tokenizer_files(self) -> list[Path]:
+        self._check_layout("tokenizer")
         folder = self.root / "tokenizer"
         found = {name: path for name in _TOKENIZER_FILES if (path := (folder / name).small_file())}
         if "tokenizer.json" not in found and not {"vocab.json", "merges.txt"} <= found.keys():
@@ -126,8 +121,22 @@ class Model:
 
     def processor_config(self) -> Path:
         file = required(self.root / "processor" / "preprocessor_config.json")
-        read_config(file)
+        read_config(file, "processor")
         return file
+
+    def _catalogued(self, file: Location, holds: str) -> ReleasedFile | None:
+        return released_file(file, holds) if self.offline else None
+
+    def _check_layout(self, needed: str) -> None:
+        if self.root.repository or (self.root.path / needed).exists() or not (self.root.path / "FL2VA").exists():
+            return
+        missing = [name for name in _FOLDERS if not (self.root.path / name).exists()]
+        patterns = " ".join(f'--include "{name}/*"' for name in missing)
+        raise ResourceError(
+            f"{self.root} is in MiniMax's original layout, of which only FL2VA/transformer is used. It lacks these "
+            f"folders of the diffusers layout: {', '.join(missing)}. Fetch them with: "
+            f"hf download MiniMaxAI/MiniMax-H3 {patterns} --local-dir {shlex.quote(str(self.root))}"
+        )
 
     def _open(self, location: Location) -> TransformerSource:
         return open_transformer(location, self.settings.qkv_order)

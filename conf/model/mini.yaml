@@ -2,6 +2,9 @@
 _target_: components.weights.model.ModelSettings
 path: ${bundled:mini}
 transformer: null
+text_encoder: null
+vae: null
+audio_vae: null
 qkv_order: auto
 download_again: false
 width: 160

@@ -1,6 +1,9 @@
 _target_: components.weights.model.ModelSettings
 path: hf://MiniMaxAI/MiniMax-H3
 transformer: null
+text_encoder: null
+vae: null
+audio_vae: null
 qkv_order: auto
 download_again: false
 width: 1344

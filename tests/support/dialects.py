@@ -102,7 +102,7 @@ def _alphas(pairs, template, scale):
 
 
 def dialects(pairs):
-    """name -> (tensors, metadata, and perhaps adapter_config.json), each of which adds B @ A."""
+    """name -> (tensors, metadata, and perhaps a config beside it), each of which adds B @ A."""
     stacked, interleaved, diagonal = _native_pairs(pairs, False), _native_pairs(pairs, True), _block_diagonal(pairs)
     flat = {module.replace(".", "_"): pair for module, pair in stacked.items()}
     infix, bare, half = "{}.{}.default.weight", "{}.{}.weight", RANK / 2
@@ -110,6 +110,12 @@ def dialects(pairs):
     saved_config = json.dumps({f"transformer.{key}": value for key, value in peft.items()})
     peft_keys, fastvideo = "base_model.model." + bare, {"format": "fastvideo-lora-v2", "alpha": "128"}
     patterned = {m: (a, b * (2 if m.endswith("ff.net.2") else 1)) for m, (a, b) in pairs.items()}
+    gate_first = {m: (a, b.roll(len(b) // 2, 0) if m.endswith("ff.net.0.proj") else b) for m, (a, b) in pairs.items()}
+
+    def simpletuner(prefix, flag, **more):
+        config = {"swiglu_gate_first": flag, **more}
+        return {"lora_adapter_metadata": json.dumps({prefix + key: value for key, value in config.items()})}
+
     return {
         "lightx2v": (_spelt(pairs, infix, b_factor=2), {"alpha": str(half)}),
         "lightx2v_alpha_tensors": (
@@ -142,6 +148,16 @@ def dialects(pairs):
             _spelt(interleaved, "transformer." + bare),
             {"qkv_layout": "grouped", "lora_alpha": str(RANK)},
         ),
+        "simpletuner_gate_first": (
+            _spelt(gate_first, "transformer." + bare, b_factor=2),
+            simpletuner("transformer.", True, r=RANK, lora_alpha=half),
+        ),
+        "simpletuner_last_save": (_spelt(pairs, "transformer." + bare), simpletuner("transformer.", False)),
+        "simpletuner_comfyui": (
+            _spelt(stacked, "diffusion_model." + bare, b_factor=2) | _alphas(stacked, "diffusion_model.{}.alpha", 0.5),
+            simpletuner("", True),
+        ),
+        "taomate": (_spelt(stacked, "{}.{}", ("lora_a", "lora_b"), 2), None, {"rank": RANK, "alpha": half}),
     }
 
 
@@ -151,7 +167,9 @@ def write_dialect(folder, name, pairs):
     known_name = "minimax_h3_fl2v_turbo_4step_v0.1" if name == "lightx2v_v0.1" else "adapter_model"
     save_file(tensors, folder / f"{known_name}.safetensors", metadata)
     if peft_config:
-        (folder / "adapter_config.json").write_text(json.dumps(peft_config[0]))
+        (folder / ("config.json" if name == "taomate" else "adapter_config.json")).write_text(
+            json.dumps(peft_config[0])
+        )
     return folder / f"{known_name}.safetensors"
 
 

@@ -9,6 +9,7 @@ from components.weights.formats.header import ITEM_BYTES
 DATA = Path(__file__).parents[1] / "data"
 PARTS = json.loads((DATA / "released_parts.json").read_text())
 FILES = json.loads((DATA / "released_tensors.json").read_text())
+COMFY_PARTS = json.loads((DATA / "released_comfy_parts.json").read_text())
 
 
 def expand(rows):

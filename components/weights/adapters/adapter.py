@@ -7,13 +7,15 @@ from components.errors import RequestError
 from components.h3.config import Shape, TransformerConfig
 from components.h3.schedule import Recipe
 from components.weights.adapters.keys import Key, Role, no_target, parse_key, refuse_look_alikes
+from components.weights.adapters.notes import Notes, is_taomate, read_notes
 from components.weights.adapters.scales import FASTVIDEO_FORMAT, NO_ALPHA, AlphaRule, alpha_rule
 from components.weights.adapters.settings import AdapterLayer
 from components.weights.formats.checkpoint import Piece
 from components.weights.formats.header import FLOAT_DTYPES, Header, StoredTensor
 from components.weights.formats.names import QkvOrder, RowMap, Target
+from components.weights.formats.qkv_order import stated_qkv_order
 from components.weights.sources.location import Location
-from components.weights.sources.recipes import ADAPTER_RECIPES, adapter_recipe
+from components.weights.sources.recipes import ADAPTER_RECIPES, adapter_recipe, looks_distilled
 
 _DECLARED_COUNTS: dict[str, tuple[str, ...]] = {
     "low_rank_tensors": (".lora_A.weight", ".lora_B.weight"),
@@ -22,6 +24,9 @@ _DECLARED_COUNTS: dict[str, tuple[str, ...]] = {
     "set_weight_tensors": (".set_weight",),
     "set_param_tensors": (".set_param",),
 }
+_MAX_PRUNED_WIDTH = 64
+_OWN_ALPHAS = "its alpha tensors"
+_TRAINED_ON = ("ss_minimax_h3_base_family", "ss_base_model_version")  # musubi-tuner's and ai-toolkit's
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Adapter:
     qkv_order: QkvOrder | None = None
     scale_source: str | None = None
     warnings: tuple[str, ...] = ()
+    reading: str | None = None  # for cache keys, where release 0.1 would have read this file otherwise
 
     @property
     def targets(self) -> set[str]:
@@ -65,14 +71,17 @@ def resolve_adapter(file: Location, header: Header, settings: AdapterLayer, base
     refuse_look_alikes(name, list(tensors), header.metadata)
     _check_declared_counts(name, header)
     keys = [parse_key(name, key) for key in tensors]
+    notes = read_notes(file, header)
+    if gate_first := notes.gate_first and any(key.target != key.target.with_gate_first() for key in keys):
+        keys = [key._replace(target=key.target.with_gate_first()) for key in keys]
     gated = _check_gates(name, keys, base)
     config = replace(base, gated=base.gated or gated)
     shapes = config.shapes()
-    qkv_order = _qkv_order(keys, header.metadata, settings)
-    rule = alpha_rule(file, header.metadata) if settings.alpha is None else AlphaRule("adapter.alpha", settings.alpha)
+    qkv_order = _qkv_order(name, keys, header.metadata, settings)
+    rule = AlphaRule("adapter.alpha", settings.alpha) if settings.alpha else alpha_rule(file, header.metadata, notes)
 
     by_target: dict[Target, dict[Role, Key]] = defaultdict(dict)
-    for key in keys:
+    for key in sorted(keys, key=lambda key: "adaln" in key.target.name):  # another model's adapter fails before AdaLN
         _check_key(name, key, tensors[key.text], config, shapes)
         if (twin := by_target[key.target].setdefault(key.role, key)) is not key:
             raise RequestError(f"{name} has both {twin.text!r} and {key.text!r}, which mean the same tensor.")
@@ -95,7 +104,7 @@ def resolve_adapter(file: Location, header: Header, settings: AdapterLayer, base
                 Pair(down, up, rows, own_alpha or rule.scale(roles["down"].module, down.shape[0]))
             )
 
-    sources = {rule.source if isinstance(p.scale, float) else "its alpha tensors" for ps in pairs.values() for p in ps}
+    sources = {rule.source if isinstance(p.scale, float) else _OWN_ALPHAS for ps in pairs.values() for p in ps}
     recipe = recipe_for(file, header.metadata, settings)
     return Adapter(
         file=file,
@@ -108,15 +117,16 @@ def resolve_adapter(file: Location, header: Header, settings: AdapterLayer, base
         deltas=dict(deltas),
         qkv_order=qkv_order if any(key.target.rows == "fused" for key in keys) else None,
         scale_source=" and ".join(sorted(sources)) or None,
-        warnings=_warnings(file, keys, config, unscaled=NO_ALPHA in sources),
+        warnings=(*_warnings(file, header, keys, config, sources, notes), *_schedule_warnings(file, header, recipe)),
+        reading="gate first" if gate_first else None,
     )
 
 
-def _qkv_order(keys: list[Key], metadata: dict[str, str], settings: AdapterLayer) -> QkvOrder:
+def _qkv_order(name: str, keys: list[Key], metadata: dict[str, str], settings: AdapterLayer) -> QkvOrder:
     if settings.qkv_order != "auto":
         return settings.qkv_order
     trained_on_original = any(key.target.rows == "fused" and ".default." in key.text for key in keys)
-    return "interleaved" if metadata.get("qkv_layout") == "grouped" or trained_on_original else "stacked"
+    return stated_qkv_order(name, metadata) or ("interleaved" if trained_on_original else "stacked")
 
 
 def _check_declared_counts(name: str, header: Header) -> None:
@@ -156,6 +166,12 @@ def _check_key(name: str, key: Key, stored: StoredTensor, config: TransformerCon
         "up": len(whole) == len(stored.shape) == 2 and stored.shape[0] == whole[0],
         "alpha": bool(whole) and stored.shape in ((), (1,)),
     }.get(key.role, bool(whole) and stored.shape == whole)
+    width = stored.shape[1] if len(whole) == len(stored.shape) == 2 and key.role in ("down", "delta") else 0
+    if not fits and "adaln" in ours and 0 < width <= _MAX_PRUNED_WIDTH and (width < whole[1] or width in (8, 16, 64)):
+        raise RequestError(
+            f"{name} was trained on a pruned checkpoint: {key.text!r} has width {width}, and this transformer's AdaLN "
+            f"has {whole[1]}. Give the pruned checkpoint that it was made for as model.transformer."
+        )
     if not fits and changes_time and config.adaln in ("pruned", "low_rank"):
         raise RequestError(
             f"{name}: {key.text!r} needs the time embedder and full-width AdaLN, and this transformer is pruned to "
@@ -170,10 +186,29 @@ def _check_key(name: str, key: Key, stored: StoredTensor, config: TransformerCon
         raise RequestError(f"{name} stores {key.text!r} as {stored.dtype}. Use its BF16, F16 or F32 version.")
 
 
-def _warnings(file: Location, keys: list[Key], config: TransformerConfig, unscaled: bool) -> tuple[str, ...]:
-    warnings = []
+def _warnings(
+    file: Location, header: Header, keys: list[Key], config: TransformerConfig, scale_sources: set[str], notes: Notes
+) -> tuple[str, ...]:
+    warnings, unscaled = [], NO_ALPHA in scale_sources
+    if unscaled and is_taomate(header):
+        warnings.append(f"{file.name} has no config.json with an alpha, so its scale is 1. See adapter.alpha.")
+    if _OWN_ALPHAS in scale_sources and any(config.get("use_rslora") for config in notes.configs.values()):
+        warnings.append(f"{file.name} says use_rslora, but its alpha tensors are divided by the rank, as in ComfyUI.")
+    if any("ref2va" in header.metadata.get(key, "") for key in _TRAINED_ON) or "ref2v" in file.name.lower():
+        warnings.append(f"{file.name} was made at least partly for the Ref2VA transformer, and runs on FL2VA.")
     if unscaled and "pika" not in str(file).lower() and any(".to_q.lora_A.default." in key.text for key in keys):
         warnings.append(f"{file.name} records no alpha, so its scale is 1. LightX2V's v0.1 needs adapter.alpha=8.")
     if config.adaln == "pruned" and any("adaln" in key.target.name for key in keys):
         warnings.append(f"The AdaLN updates in {file.name} are right only on the pruned checkpoint they were made for.")
     return tuple(warnings)
+
+
+def _schedule_warnings(file: Location, header: Header, recipe: Recipe | None) -> tuple[str, ...]:
+    if recipe is None and is_taomate(header):
+        return (f"{file.name} is in TaoMate's spelling. Their three-step student needs adapter.recipe=taomate.",)
+    if recipe is None and looks_distilled(file, header.metadata):
+        return (
+            f"{file.name} looks like a few-step adapter, but its schedule is not known, so the checkpoint's is kept. "
+            f"Give adapter.recipe ({', '.join(ADAPTER_RECIPES)}), or scheduler.steps and its shifts.",
+        )
+    return ()

@@ -14,8 +14,12 @@ from components.weights.sources.location import Location
 def open_adapter(settings: AdapterLayer, base: TransformerConfig, offline: bool) -> Adapter:
     """With `offline`, a released adapter that is not yet downloaded is described from the catalog."""
     file = _single_file(locate(settings.path or "", "adapter.path"))
-    if re.search(r"ref2va?(?![a-z])", file.name.lower()) or file.parent.name.lower() == "ref2va":
-        raise RequestError(f"{file} is for the Ref2VA transformer, which is not supported. Use its fl2v counterpart.")
+    for_references = re.search(r"ref2va?(?![a-z])", file.name.lower()) or file.parent.name.lower() == "ref2va"
+    if for_references and "fl2v" not in file.name.lower():
+        raise RequestError(
+            f"{file} is for the Ref2VA transformer, going by its name, and that is not supported. Use its fl2v "
+            "counterpart. If it suits both, rename it with both fl2v and ref2v in the name."
+        )
     if offline and not file.is_downloaded() and (released := released_adapter(file)):
         return Adapter(file, released.size, settings, recipe_for(file, {}, settings), released.gated)
     return resolve_adapter(file, file.header(), settings, base)

@@ -13,13 +13,10 @@ from components.h3.config import Shape
 from components.h3.layout import Indices
 from components.weights.adapters.adapter import Adapter, Pair
 from components.weights.formats.checkpoint import Checkpoint, Piece
-from components.weights.formats.decoded_rows import read_decoded
+from components.weights.formats.decoded_rows import ACCELERATOR_CHUNK_ELEMENTS, CPU_CHUNK_ELEMENTS, read_decoded
 from components.weights.formats.names import RowMap
 from components.weights.formats.reader import read_tensor
 
-# Small enough for a CPU's cache; large enough to keep a GPU busy.
-CPU_CHUNK_ELEMENTS = 1 << 21
-ACCELERATOR_CHUNK_ELEMENTS = 1 << 25
 ROW_MULTIPLE = 128  # formats that scale blocks of rows need whole blocks
 
 
@@ -85,11 +82,20 @@ def pair_scale(pair: Pair) -> float:
     return pair.scale if isinstance(pair.scale, float) else float(read_tensor(pair.scale).item()) / pair.down.shape[0]
 
 
-def check_finite(adapter: Adapter) -> None:
+def check_finite(adapter: Adapter) -> tuple[str, ...]:
+    """Refuses NaN and Inf. Returns the warnings that only the values can tell."""
+    nonzero = set()
     for key, stored in adapter.tensors.items():
-        # Extremes carry NaN along, and are far quicker than a mask.
-        if not all(extreme.isfinite() for extreme in torch.aminmax(read_tensor(stored))):
+        extremes = torch.aminmax(read_tensor(stored))  # they carry NaN along, and are far quicker than a mask
+        if not all(extreme.isfinite() for extreme in extremes):
             raise RequestError(f"{adapter.file} has NaN or Inf in {key!r}. Download it again, or use an earlier save.")
+        if any(extremes):
+            nonzero.add(stored)
+    pairs = (pair for pairs in adapter.pairs.values() for pair in pairs)
+    deltas = (delta.stored for deltas in adapter.deltas.values() for delta in deltas)
+    if any({pair.down, pair.up} <= nonzero and pair_scale(pair) for pair in pairs) or nonzero.intersection(deltas):
+        return ()
+    return (f"{adapter.file.name} changes nothing: all its updates are zero. Check the training run that saved it.",)
 
 
 def _factors(adapter: Adapter, pair: Pair, device: str) -> Factors:

@@ -1,18 +1,36 @@
 """What a transformer checkpoint holds, worked out from its headers: its sizes, and where each of our tensors is."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from components.errors import RequestError
 from components.h3.config import PATCH_WIDTH, Shape, TransformerConfig
-from components.weights.formats.header import FLOAT_DTYPES, StoredTensor
-from components.weights.formats.names import WRAPPERS, QkvOrder, RowMap, Target, find_module
-from components.weights.formats.stored_formats import COMPANIONS, Encoding, encoding_of, logical_shape
+from components.weights.formats.declarations import Config, check_config, declared_storage, flag
+from components.weights.formats.header import StoredTensor
+from components.weights.formats.names import WRAPPERS, QkvOrder, Target, find_module
+from components.weights.formats.stored_formats import Piece as Piece
+from components.weights.formats.stored_formats import Weight, check_metadata, find_weights
 
 BAKED_PREFIX = "__adaln_cache."
+GATE_FIRST = "swiglu_gate_first"
 _CURVE = "adaln_t_table"
 _ROPE = "rope.inv_freq"
 _UNUSED = (_ROPE, "adaln_basis", "adaln_mean")  # derivable, or only notes on how a file was pruned
+_SIZE_KEYS = (  # which the tensors' shapes tell too
+    *("hidden_size", "num_layers", "num_refiner_layers", "token_refiner_num_layers", "num_attention_heads"),
+    *("attention_head_dim", "ffn_dim", "ffn_hidden_size", "in_channels", "latents_dim", "audio_in_channels"),
+    *("audio_latents_dim", "text_dim", "freq_dim", "timestep_input_dim", "time_embed_dim", "time_embed_hidden_dim"),
+    *("time_embed_hidden_size", "adaln_out_features", "final_adaln_out_features", "adaln_rank", "adaln_curve_grid"),
+    *("time_table_size", "gate_compress", "kept_block_indices"),
+)
+_OTHER_KEYS = ("quantization_config", GATE_FIRST, "musubi_blocks_to_swap", "musubi_block_swap_device")
+_ONLY: dict[str, tuple[object, ...]] = {
+    "patch_size": ([1, 2, 2],),
+    "image_model": ("minimax_h3",),
+    "sigma_shift_video": (12,),
+    "sigma_shift_audio": (3,),
+}
 _CONFIG_KEYS = {
     "rope_freq_dim": "rope_freqs",
     "rope_inv_freq_len": "rope_freqs",
@@ -21,44 +39,52 @@ _CONFIG_KEYS = {
 
 
 @dataclass(frozen=True)
-class Piece:
-    """One stored tensor that supplies some or all of the rows of one of ours."""
-
-    stored: StoredTensor
-    rows: RowMap
-    encoding: Encoding | None = None
-
-
-@dataclass(frozen=True)
 class Checkpoint:
     config: TransformerConfig
     pieces: dict[str, list[Piece]]
     baked: dict[str, StoredTensor] = field(default_factory=dict)
+    rope: StoredTensor | None = None
+    gate_first: bool = False  # by its config, under diffusers' names
 
 
 @dataclass(frozen=True)
 class _Entry:
     key: str
     target: Target
-    stored: StoredTensor
-    encoding: Encoding | None
+    weight: Weight
 
     @property
     def shape(self) -> Shape:
-        return logical_shape(self.stored, self.encoding)
+        return self.weight.shape
+
+
+def is_transformer_config(config: Config) -> bool:
+    telling = {*_SIZE_KEYS, *_CONFIG_KEYS, *_ONLY}
+    return str(config.get("_class_name")).startswith("MiniMaxH3") or bool(config.keys() & telling)
 
 
 def resolve_checkpoint(
-    name: str, tensors: dict[str, StoredTensor], settings: dict[str, Any], qkv_order: QkvOrder
+    name: str,
+    tensors: dict[str, StoredTensor],
+    settings: dict[str, Any],
+    qkv_order: QkvOrder,
+    metadata: Sequence[Config] = (),
 ) -> Checkpoint:
     """Account for every tensor, or refuse. `settings` is the checkpoint's config, for what shapes cannot tell."""
     wrapper = next((w for w in WRAPPERS if all(key.startswith(w) for key in tensors)), "")
     tensors = {key.removeprefix(wrapper): stored for key, stored in tensors.items()}
     baked = {key.removeprefix(BAKED_PREFIX): stored for key, stored in tensors.items() if key.startswith(BAKED_PREFIX)}
-    entries = [_entry(name, key, tensors) for key in tensors if _is_weight(key, tensors)]
+    declared = declared_storage(name, metadata, settings, _unwrapped)
+    weights = find_weights(name, {key: s for key, s in tensors.items() if not key.startswith(BAKED_PREFIX)}, declared)
+    entries = [_entry(name, key, weight) for key, weight in weights.items() if key not in _UNUSED]
+    check_metadata(name, metadata, tensors, declared, known=[GATE_FIRST, "qkv_layout"])
     if _ROPE in tensors and len(tensors[_ROPE].shape) == 1:
         settings = {**settings, "rope_inv_freq_len": tensors[_ROPE].shape[0]}
     config = _config(name, entries, settings, bool(baked))
+    check_config(name, settings, (*_SIZE_KEYS, *_CONFIG_KEYS, *_OTHER_KEYS), _ONLY)
+    gate_first = any(flag(name, GATE_FIRST, notes.get(GATE_FIRST)) for notes in (settings, *metadata))
+    if gate_first := gate_first and any(".ff.net.0.proj." in key for key in weights):
+        entries = [replace(entry, target=entry.target.with_gate_first()) for entry in entries]
 
     shapes = config.shapes()
     pieces: dict[str, list[Piece]] = {ours: [] for ours in shapes}
@@ -68,35 +94,30 @@ def resolve_checkpoint(
         whole = shapes[entry.target.name]
         if entry.shape != (expected := entry.target.stored_shape(whole)):
             raise RequestError(f"{name}: {entry.key!r} has shape {list(entry.shape)}, where {list(expected)} belongs.")
-        pieces[entry.target.name].append(
-            Piece(entry.stored, entry.target.row_map(whole, config, qkv_order), entry.encoding)
-        )
+        rows = entry.target.row_map(whole, config, qkv_order)
+        pieces[entry.target.name].append(Piece(entry.weight.stored, rows, entry.weight.encoding))
     for ours, found in pieces.items():
         found.sort(key=lambda piece: piece.rows.offset)
         if [piece.rows.offset for piece in found] + [shapes[ours][0]] != _row_bounds(found):
             raise RequestError(f"{name} lacks or repeats some of the tensor {ours!r}. Download it again.")
-    return Checkpoint(config, pieces, baked)
+    return Checkpoint(config, pieces, baked, tensors.get(_ROPE), gate_first)
 
 
 def _row_bounds(pieces: list[Piece]) -> list[int]:
     return [0, *(piece.rows.offset + len(piece.rows.order) for piece in pieces)]
 
 
-def _is_weight(key: str, tensors: dict[str, StoredTensor]) -> bool:
-    is_companion = any(key.endswith(end) and f"{key.removesuffix(end)}.weight" in tensors for end in COMPANIONS)
-    return not (is_companion or key in _UNUSED or key.startswith(BAKED_PREFIX))
+def _unwrapped(key: str) -> str:
+    return key.removeprefix(next((wrapper for wrapper in WRAPPERS if key.startswith(wrapper)), ""))
 
 
-def _entry(name: str, key: str, tensors: dict[str, StoredTensor]) -> _Entry:
+def _entry(name: str, key: str, weight: Weight) -> _Entry:
     module, _, kind = key.rpartition(".")
     target = Target("adaln_curve") if key == _CURVE else (found := find_module(module)) and found.parameter(kind)
     if target is None:
         hint = " It looks like an adapter: give it as adapter.path." if "lora" in key.lower() else ""
         raise RequestError(f"{name} has {key!r}, which is no part of an H3 transformer.{hint}")
-    encoding = encoding_of(module, tensors) if kind == "weight" else None
-    if encoding is None and tensors[key].dtype not in FLOAT_DTYPES:
-        raise RequestError(f"{name} stores {key!r} as {tensors[key].dtype} with no scale. Use a BF16 or ComfyUI file.")
-    return _Entry(key, target, tensors[key], encoding)
+    return _Entry(key, target, weight)
 
 
 def _config(name: str, entries: list[_Entry], settings: dict[str, Any], baked: bool) -> TransformerConfig:

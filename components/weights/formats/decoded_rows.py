@@ -1,38 +1,104 @@
-"""Reading rows of a checkpoint's tensor as float32, whatever form they are stored in."""
+"""Rows of a weight as float32, whatever form they are stored in."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from components.h3.layout import Indices
-from components.weights.formats.checkpoint import Piece
+from components.weights.formats.header import StoredTensor
 from components.weights.formats.reader import read_tensor
-from components.weights.formats.stored_formats import AFFINE_GROUP, Affine, Scaled
+from components.weights.formats.stored_formats import (
+    AFFINE_GROUP,
+    NVFP4_GROUP,
+    NVFP4_TILE,
+    Affine,
+    Nvfp4,
+    Piece,
+    Scaled,
+    Unfolded,
+    scale_block,
+)
+
+# Small enough for a CPU's cache; large enough to keep a GPU busy.
+CPU_CHUNK_ELEMENTS = 1 << 21
+ACCELERATOR_CHUNK_ELEMENTS = 1 << 25
+
+Fetch = Callable[[StoredTensor, Indices | None], Tensor]  # some rows or all, on the device that decodes
 
 
 def read_decoded(piece: Piece, stored_rows: Indices, device: str) -> Tensor:
-    codes, encoding = read_tensor(piece.stored, stored_rows).to(device), piece.encoding
-    if isinstance(encoding, Affine):
-        scales, biases = (
-            read_tensor(part, stored_rows).to(device).float() for part in (encoding.scales, encoding.biases)
-        )
-        groups = _unpack_bits(codes, encoding.bits).view(len(codes), -1, AFFINE_GROUP)
-        return (groups * scales[..., None] + biases[..., None]).flatten(1)
-    if isinstance(encoding, Scaled):
-        scale = read_tensor(encoding.scale, stored_rows if len(encoding.scale.shape) == 2 else None)
-        weight = codes.float() * scale.to(device).float()
-        if group := encoding.rotation_group(piece.stored):
-            return (weight.view(-1, group) @ _rotation(group).to(device)).view(weight.shape)
-        return weight
-    return codes.float()
+    return decode(piece, stored_rows, partial(from_file, device))
+
+
+def from_file(device: str | torch.device, stored: StoredTensor, rows: Indices | None) -> Tensor:
+    return read_tensor(stored, rows).to(device)
+
+
+def pick_rows(tensor: Tensor, rows: Indices) -> Tensor:
+    """Consecutive rows are a view, which also spares a GPU the wait for their indices."""
+    if (np.diff(rows) == 1).all():
+        return tensor[int(rows[0]) : int(rows[-1]) + 1]
+    indexable = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # FP8 is not, everywhere
+    return indexable[torch.from_numpy(rows).to(tensor.device)].view(tensor.dtype)
+
+
+def decode(piece: Piece, rows: Indices, fetch: Fetch) -> Tensor:
+    codes = fetch(piece.stored, rows)
+    match piece.encoding:
+        case Affine(bits, scales, biases):
+            groups = _unpack_bits(codes, bits).view(len(codes), -1, AFFINE_GROUP)
+            return (groups * fetch(scales, rows).float()[..., None] + fetch(biases, rows).float()[..., None]).flatten(1)
+        case Scaled() as encoding:
+            weight = _scaled(codes, encoding, scale_block(piece.stored, encoding), rows, fetch)
+        case Nvfp4() as encoding:
+            weight = _nvfp4(codes, encoding, rows, fetch)
+        case Unfolded(half):
+            gain = torch.linalg.vector_norm(codes.float(), dim=tuple(range(1, codes.ndim)), keepdim=True)
+            return torch.where(gain == 0, 1, codes.float()) if half == "direction" else torch.as_tensor(gain)
+        case _:
+            return codes.float()
+    if group := encoding.marker and encoding.marker.read().rotation:
+        weight = (weight.view(-1, group) @ _rotation(group, weight.device)).view(weight.shape)
+    return weight.mul_(fetch(encoding.column_scale, None).float()) if encoding.column_scale else weight
+
+
+def _scaled(codes: Tensor, scaled: Scaled, block: tuple[int, int], rows: Indices, fetch: Fetch) -> Tensor:
+    if scaled.scale.shape in ((), (1,)):
+        return codes.float().mul_(fetch(scaled.scale, None).float())
+    bands, places = np.unique(rows // block[0], return_inverse=True)
+    scale = fetch(scaled.scale, bands).float().view(len(bands), -1)
+    if scale.shape[1] > 1:
+        scale = scale.repeat_interleave(block[1], dim=1)[:, : codes.shape[1]]
+    return codes.float().mul_(pick_rows(scale, places))
+
+
+def _nvfp4(codes: Tensor, nvfp4: Nvfp4, rows: Indices, fetch: Fetch) -> Tensor:
+    """The scales lie in cuBLAS's tiles: in each, row r and column c are at [r % 32, r // 32, c]."""
+    height, width = NVFP4_TILE
+    bands, places = np.unique(rows // height, return_inverse=True)
+    tiles = fetch(nvfp4.scale, (bands[:, None] * height + np.arange(height)).ravel()).view(torch.float8_e4m3fn).float()
+    scale = tiles.view(len(bands), -1, 32, height // 32, width).permute(0, 3, 2, 1, 4).reshape(len(bands) * height, -1)
+    scale = pick_rows(scale, places * height + rows % height)[:, : 2 * codes.shape[1] // NVFP4_GROUP, None]
+    values = _byte_values(codes.device).index_select(0, codes.flatten().int()).view(torch.float32)
+    return values.view(len(codes), -1, NVFP4_GROUP).mul_(scale * fetch(nvfp4.whole_scale, None).float()).flatten(1)
 
 
 @cache
-def _rotation(group: int) -> Tensor:
+def _byte_values(device: torch.device) -> Tensor:
+    """Each byte's two E2M1 values, the high nibble's first, as one 64-bit word so that one look-up finds both."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat([magnitudes, -magnitudes])
+    return torch.stack([values.repeat_interleave(16), values.repeat(16)], 1).view(torch.int64).flatten().to(device)
+
+
+@cache
+def _rotation(group: int, device: torch.device) -> Tensor:
     """ConvRot's regular Hadamard matrix, which is its own inverse. It is not the Sylvester one."""
-    factor = (1 - 2 * torch.eye(4).flip(0)) / 2
-    return factor if group == 4 else torch.kron(factor, _rotation(group // 4))
+    factor = ((1 - 2 * torch.eye(4).flip(0)) / 2).to(device)
+    return factor if group == 4 else torch.kron(factor, _rotation(group // 4, device))
 
 
 def _unpack_bits(words: Tensor, bits: int) -> Tensor:

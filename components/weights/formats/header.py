@@ -1,14 +1,20 @@
 """Reading and checking safetensors headers, without a tensor framework and without touching the weights."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from components.errors import RequestError, ResourceError
 from components.h3.config import Shape
+
+if TYPE_CHECKING:
+    from components.weights.formats.stored_formats import Piece
 
 MAX_HEADER_BYTES = 32 << 20
 ITEM_BYTES = {
@@ -49,13 +55,10 @@ class Header:
 
 @dataclass(frozen=True)
 class Part:
-    """The text encoder or a VAE: its config, and the tensors of those shards that a run needs."""
+    """The text encoder or a VAE: its config, and the tensors that a run needs, under the released diffusers names."""
 
     config: dict[str, Any]
-    tensors: dict[str, StoredTensor]
-
-    def under(self, prefix: str) -> dict[str, StoredTensor]:
-        return {name.removeprefix(prefix): stored for name, stored in self.tensors.items() if name.startswith(prefix)}
+    tensors: "Mapping[str, StoredTensor | Piece]"  # a piece has to be decoded or reordered; `part_reader` reads both
 
 
 def read_header(path: Path) -> Header:
@@ -71,6 +74,18 @@ def read_bytes(path: Path, offset: int, count: int) -> bytes:
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(count)
+
+
+def read_numbers(stored: StoredTensor) -> NDArray[np.float64] | None:
+    """A small tensor of floats, flat. None while its file is not downloaded."""
+    if stored.dtype not in FLOAT_DTYPES:
+        raise RequestError(f"{stored.file} stores a table of constants as {stored.dtype}. Use a file with floats.")
+    if not Path(stored.file).is_file():
+        return None
+    data = read_bytes(Path(stored.file), stored.offset, stored.nbytes)
+    if stored.dtype == "BF16":
+        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+    return np.frombuffer(data, f"<f{ITEM_BYTES[stored.dtype]}").astype(np.float64)
 
 
 def parse_header(file: str, size: int, read: ReadBytes) -> Header:

@@ -54,6 +54,10 @@ _IN_BLOCK: dict[str, tuple[str, Rows]] = {
     "attn.out_proj": ("out", "all"),
     "mlp.fc1": ("fc1", "gate first"),
     "mlp.fc2": ("fc2", "all"),
+    # Wan2GP, which splits the fused projection as it loads
+    "attn.q_proj": ("qkv", "q"),
+    "attn.k_proj": ("qkv", "k"),
+    "attn.v_proj": ("qkv", "v"),
 }
 
 
@@ -79,6 +83,10 @@ class Target:
 
     def parameter(self, kind: str) -> "Target":
         return Target(f"{self.name}.{kind}", self.rows)
+
+    def with_gate_first(self) -> "Target":
+        """SimpleTuner can keep MiniMax's order of the SwiGLU halves under diffusers' name."""
+        return Target(self.name, "gate first") if "fc1" in self.name.split(".") else self
 
     def stored_shape(self, whole: Shape) -> Shape:
         return (whole[0] // 3, *whole[1:]) if self.rows in ("q", "k", "v") else whole

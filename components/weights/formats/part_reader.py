@@ -1,17 +1,108 @@
 """Reading the weights of the text encoder and the VAEs. Both back ends read them through here alone."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from math import prod
 
+import torch
 from torch import Tensor
 
+from components.errors import RequestError
+from components.h3.config import Shape
 from components.h3.layout import Indices
-from components.weights.formats.header import Part
-from components.weights.formats.reader import read_tensor, read_tensors
+from components.weights.formats.decoded_rows import (
+    ACCELERATOR_CHUNK_ELEMENTS,
+    CPU_CHUNK_ELEMENTS,
+    Fetch,
+    decode,
+    from_file,
+    pick_rows,
+    read_decoded,
+)
+from components.weights.formats.header import FLOAT_DTYPES, Part, StoredTensor
+from components.weights.formats.reader import DTYPES, read_tensor, read_tensors
+from components.weights.formats.stored_formats import NVFP4_TILE, Piece
+
+DtypeOf = Callable[[str], torch.dtype]
 
 
-def read_weights(part: Part, names: Iterable[str], pinned: bool = False) -> dict[str, Tensor]:
-    return read_tensors({name: part.tensors[name] for name in names}, pinned)
+def require(part: Part, shapes: Mapping[str, Shape]) -> None:
+    for name, shape in shapes.items():
+        found = part.tensors.get(name)
+        if found is None:
+            raise RequestError(f"The checkpoint has no tensor {name!r}. Check its files, or download them again.")
+        stored = found.stored if isinstance(found, Piece) else found
+        if found.shape != tuple(shape) or (stored is found and stored.dtype not in FLOAT_DTYPES):
+            raise RequestError(
+                f"{stored.file} stores {name!r} as {stored.dtype} {list(found.shape)}, but its config.json calls for "
+                f"floats of shape {list(shape)}. Check that both are of one model, or download them again."
+            )
+
+
+def read_weights(
+    part: Part, names: Iterable[str], pinned: bool = False, dtype_of: DtypeOf | None = None
+) -> dict[str, Tensor]:
+    """Without `dtype_of`, floats keep their stored type and the rest become float32."""
+    tensors = {name: part.tensors[name] for name in names}
+    weights = _read_floats(tensors, pinned, dtype_of)
+    for name, piece in tensors.items():
+        if isinstance(piece, Piece):
+            whole = torch.empty(piece.shape, dtype=dtype_of(name) if dtype_of else torch.float32, pin_memory=pinned)
+            weights[name] = _fill(whole, piece, partial(from_file, "cpu"))
+    return {name: weights[name] for name in tensors}
 
 
 def read_rows(part: Part, name: str, rows: Indices) -> Tensor:
-    return read_tensor(part.tensors[name], rows)
+    found = part.tensors[name]
+    return read_decoded(found, found.rows.order[rows], "cpu") if isinstance(found, Piece) else read_tensor(found, rows)
+
+
+def read_undecoded(part: Part, names: Iterable[str], pinned: bool, dtype_of: DtypeOf) -> dict[str, Tensor]:
+    """The first half of `read_weights`: quantized weights stay small until they are on their device."""
+    tensors = {name: part.tensors[name] for name in names}
+    coded = {
+        _address(stored): stored
+        for piece in tensors.values()
+        if isinstance(piece, Piece)
+        for stored in (piece.stored, *(vars(piece.encoding).values() if piece.encoding else ()))
+        if isinstance(stored, StoredTensor)
+    }
+    return _read_floats(tensors, pinned, dtype_of) | read_tensors(coded, pinned)
+
+
+def decode_weights(
+    part: Part, names: Iterable[str], read: Mapping[str, Tensor], dtype_of: DtypeOf
+) -> dict[str, Tensor]:
+    """The second half, on the device that the first half's result was moved to."""
+
+    def fetch(stored: StoredTensor, rows: Indices | None) -> Tensor:
+        return read[_address(stored)] if rows is None else pick_rows(read[_address(stored)], rows)
+
+    def weight(name: str) -> Tensor:
+        piece = part.tensors[name]
+        if not isinstance(piece, Piece):
+            return read[name]
+        return _fill(fetch(piece.stored, None).new_empty(piece.shape, dtype=dtype_of(name)), piece, fetch)
+
+    return {name: weight(name) for name in names}
+
+
+def _read_floats(tensors: Mapping[str, object], pinned: bool, dtype_of: DtypeOf | None) -> dict[str, Tensor]:
+    floats = {name: stored for name, stored in tensors.items() if isinstance(stored, StoredTensor)}
+    if dtype_of is None:
+        return read_tensors(floats, pinned)
+    pinned = pinned and all(DTYPES[stored.dtype] == dtype_of(name) for name, stored in floats.items())  # a cast unpins
+    return {name: tensor.to(dtype_of(name)) for name, tensor in read_tensors(floats, pinned).items()}
+
+
+def _fill(whole: Tensor, piece: Piece, fetch: Fetch) -> Tensor:
+    """Only a chunk is ever in float32."""
+    elements = CPU_CHUNK_ELEMENTS if whole.device.type == "cpu" else ACCELERATOR_CHUNK_ELEMENTS
+    step = max(1, elements // prod(piece.shape[1:]) // NVFP4_TILE[0]) * NVFP4_TILE[0]
+    for start in range(0, len(whole), step):
+        whole[start : start + step] = decode(piece, piece.rows.order[start : start + step], fetch)
+    return whole
+
+
+def _address(stored: StoredTensor) -> str:
+    return f"{stored.file}@{stored.offset}"

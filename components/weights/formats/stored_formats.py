@@ -1,40 +1,57 @@
-"""The quantized forms in which other tools store a matrix, recognised from the header."""
+"""The forms in which other tools store a weight, recognised from the header. Every kind of file comes through here."""
 
-import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from math import prod
+from typing import Literal
 
 from components.errors import RequestError
 from components.h3.config import Shape
-from components.weights.formats.header import StoredTensor, read_bytes
+from components.weights.formats.declarations import MARKERS_KEY, WAY_OUT, Config, Declared, check_notes
+from components.weights.formats.header import FLOAT_DTYPES, StoredTensor
+from components.weights.formats.markers import Marker
+from components.weights.formats.names import RowMap
 
-COMPANIONS = (".weight_scale", ".input_scale", ".comfy_quant", ".weight.scales", ".weight.biases")
 AFFINE_GROUP = 64
-_COMFY_FORMATS = {"int8_tensorwise": "I8", "float8_e4m3fn": "F8_E4M3"}
-_MAX_MARKER_BYTES = 4096
+NVFP4_GROUP = 16
+NVFP4_TILE = (128, 4)  # of scales
+
+Role = Literal["codes", "scale", "whole_scale", "column_scale", "marker", "input", "output", "scales", "biases"]
+
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys((".weight", ".weight._data"), "codes"),
+    **dict.fromkeys((".weight_scale", ".weight_scale_inv", ".scale_weight", ".weight._scale"), "scale"),
+    ".weight_scale_2": "whole_scale",
+    ".pre_quant_scale": "column_scale",
+    ".comfy_quant": "marker",
+    **dict.fromkeys((".input_scale", ".scale_input"), "input"),
+    ".output_scale": "output",
+    ".weight.scales": "scales",
+    ".weight.biases": "biases",
+}
+_ACTIVATION_RANGES: tuple[Role, ...] = ("input", "output")  # for rounding activations, which we do not do
+_CODE_WORDS = {"I8": ("int8", "quanto"), **dict.fromkeys(("F8_E4M3", "F8_E5M2"), ("fp8", "float8", "quanto"))}
+_OLD_FP8_FLAG = "scaled_fp8"
 
 
 @dataclass(frozen=True)
 class Scaled:
-    """ComfyUI: codes times a scale for each row or for the whole tensor, of a weight that may have been rotated."""
+    """Int8 or FP8 codes times a scale for each block, of a weight that may have been rotated."""
 
-    module: str
     scale: StoredTensor
-    marker: StoredTensor | None
+    block: tuple[int, int] | None  # None: the marker tells
+    marker: Marker | None
+    column_scale: StoredTensor | None  # AWQ's, for the layer's input
 
-    def rotation_group(self, weight: StoredTensor) -> int | None:
-        """Reads the marker, and refuses a format that we do not know."""
-        if self.marker is None:
-            return None
-        marker = _read_marker(self.marker)
-        if marker is None:
-            raise RequestError(f"{weight.file} has a damaged marker for {self.module!r}. Download it again.")
-        if _COMFY_FORMATS.get(str(marker.get("format"))) != weight.dtype:
-            raise _unsupported(weight, self.module, marker)
-        group = marker.get("convrot_groupsize", 256) if marker.get("convrot") else None
-        if group is not None and (group not in (4, 16, 64, 256, 1024) or weight.shape[1] % int(str(group))):
-            raise RequestError(f"{weight.file} rotates {self.module!r} in impossible groups of {group!r}.")
-        return None if group is None else int(str(group))
+
+@dataclass(frozen=True)
+class Nvfp4:
+    """Two 4-bit floats a byte, times an FP8 scale for each 16 of them, times one for the whole weight."""
+
+    scale: StoredTensor
+    whole_scale: StoredTensor
+    marker: Marker
+    column_scale: StoredTensor | None
 
 
 @dataclass(frozen=True)
@@ -46,52 +63,186 @@ class Affine:
     biases: StoredTensor
 
 
-Encoding = Scaled | Affine
+@dataclass(frozen=True)
+class Unfolded:
+    """A half of a weight normalisation, from a kernel that has both folded into it."""
+
+    half: Literal["gain", "direction"]
 
 
-def encoding_of(module: str, tensors: dict[str, StoredTensor]) -> Encoding | None:
-    weight, marker = tensors[f"{module}.weight"], tensors.get(f"{module}.comfy_quant")
-    if (scales := tensors.get(f"{module}.weight.scales")) is not None:
-        return _affine(module, weight, scales, tensors.get(f"{module}.weight.biases"))
-    scale = tensors.get(f"{module}.weight_scale")
-    if scale is None and marker is None:
+Encoding = Scaled | Nvfp4 | Affine | Unfolded
+
+
+@dataclass(frozen=True)
+class Weight:
+    stored: StoredTensor
+    encoding: Encoding | None = None
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.stored.shape
+        match self.encoding:
+            case Affine(scales=scales):
+                return shape[0], scales.shape[1] * AFFINE_GROUP
+            case Nvfp4():
+                return shape[0], 2 * shape[1]
+            case Unfolded("gain"):
+                return shape[0], *(1 for _ in shape[1:])
+        return shape
+
+    @property
+    def marker(self) -> Marker | None:
+        return self.encoding.marker if isinstance(self.encoding, Scaled | Nvfp4) else None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One stored weight that supplies some or all of the rows of one of ours."""
+
+    stored: StoredTensor
+    rows: RowMap
+    encoding: Encoding | None = None
+
+    @property
+    def weight(self) -> Weight:
+        return Weight(self.stored, self.encoding)
+
+    @property
+    def shape(self) -> Shape:
+        return len(self.rows.order), *self.weight.shape[1:]
+
+
+def find_weights(name: str, tensors: Mapping[str, StoredTensor], declared: Declared) -> dict[str, Weight]:
+    """Each weight with its companions. Any other tensor stands alone, and the caller must know its name."""
+    modules: dict[str, dict[Role, str]] = {}
+    weights: dict[str, Weight] = {}
+    for key, stored in tensors.items():
+        suffix = next((suffix for suffix in _ROLES if key.endswith(suffix)), None)
+        if suffix is None:
+            weights[key] = Weight(stored)
+        elif (twin := modules.setdefault(key.removesuffix(suffix), {}).setdefault(_ROLES[suffix], key)) != key:
+            raise RequestError(f"{name} has both {twin!r} and {key!r}, which mean the same. {WAY_OUT}")
+    for module in declared.markers.keys() - modules.keys():
+        raise RequestError(f"{name} lists {module!r} in its {MARKERS_KEY}, and has no such weight. Download it again.")
+    for module, keys in modules.items():
+        if "codes" not in keys:
+            raise RequestError(f"{name} has {next(iter(keys.values()))!r} without its weight. {WAY_OUT}")
+        unused = {role: tensors[key] for role, key in keys.items()}
+        weights[f"{module}.weight"] = _weight(module, unused, declared)
+        for role, stored in unused.items():
+            raise RequestError(
+                f"{name} has {keys[role]!r} ({stored.dtype} {list(stored.shape)}) beside a weight of "
+                f"{tensors[keys['codes']].dtype}, which is no form that is supported. {WAY_OUT}"
+            )
+    weights.pop(_OLD_FP8_FLAG, None)
+    for key, weight in weights.items():
+        if weight.encoding is None and weight.stored.dtype not in FLOAT_DTYPES:
+            beside = [other for other in weights if other != key and other.startswith(key.rpartition(".")[0] + ".")]
+            raise RequestError(
+                f"{name} stores {key!r} as {weight.stored.dtype} with no scale that is known"
+                f"{f' (beside it: {beside[:4]})' if beside else ''}. {WAY_OUT}"
+            )
+    return weights
+
+
+def check_metadata(
+    name: str,
+    metadata: Iterable[Config],
+    tensors: Mapping[str, StoredTensor],
+    declared: Declared,
+    known: Iterable[str] = (),
+) -> None:
+    """Refuses a note on how the weights are stored, unless it only repeats what their tensors say."""
+    forms = {word for stored in tensors.values() for word in _CODE_WORDS.get(stored.dtype, ())}
+    if declared.markers or any(key.endswith(".comfy_quant") for key in tensors):
+        forms |= {"comfy", "convrot", "nvfp4"}  # the markers have the last word on these
+    quanto_map = ["quantization_map", "quantization_map_base64"] * ("quanto" in forms)  # it repeats the dtypes
+    for notes in metadata:
+        check_notes(name, notes, [MARKERS_KEY, *quanto_map, *known], forms)
+
+
+def scale_block(weight: StoredTensor, scaled: Scaled) -> tuple[int, int]:
+    if scaled.block:
+        return scaled.block
+    group = scaled.marker and scaled.marker.read().group
+    if not group or _grid(weight.shape, (group, group)) != scaled.scale.shape:
+        raise RequestError(
+            f"{weight.file} has scales of shape {list(scaled.scale.shape)} for a weight of {list(weight.shape)}, "
+            f"which its marker's group_size does not explain. {WAY_OUT}"
+        )
+    return group, group
+
+
+def _weight(module: str, unused: dict[Role, StoredTensor], declared: Declared) -> Weight:
+    """Takes the companions that it understands out of `unused`."""
+
+    def take(role: Role, fits: bool) -> StoredTensor | None:
+        return unused.pop(role) if fits else None
+
+    def has(role: Role, *shapes: Shape, dtypes: tuple[str, ...] = FLOAT_DTYPES) -> bool:
+        return role in unused and unused[role].dtype in dtypes and unused[role].shape in shapes
+
+    codes, marker = unused.pop("codes"), None
+    for role in _ACTIVATION_RANGES:
+        take(role, has(role, (), (1,), (1, 1)))
+    if codes.shape and ("marker" in unused or module in declared.markers):
+        marker = Marker(module, codes, unused.pop("marker", None), declared.markers.get(module))
+        marker.peek()
+    if len(codes.shape) != 2:
+        return _plain(module, codes, marker)
+    rows, columns = codes.shape
+    if codes.dtype == "U32" and "scales" in unused:
+        return Weight(codes, _affine(module, codes, unused.pop("scales"), unused.pop("biases", None)))
+    # Only the marker tells ComfyUI's NVFP4 from other tools', which has the same names and another order.
+    if codes.dtype == "U8" and marker and 2 * columns % NVFP4_GROUP == 0 and has("whole_scale", (), (1,)):
+        tiles = _grid((rows, 2 * columns // NVFP4_GROUP), NVFP4_TILE)
+        if has("scale", (tiles[0] * NVFP4_TILE[0], tiles[1] * NVFP4_TILE[1]), dtypes=("F8_E4M3", "U8")):
+            column_scale = take("column_scale", has("column_scale", (2 * columns,)))
+            return Weight(codes, Nvfp4(unused.pop("scale"), unused.pop("whole_scale"), marker, column_scale))
+    if codes.dtype in _CODE_WORDS and "scale" in unused and unused["scale"].dtype in FLOAT_DTYPES:
+        scale = unused.pop("scale")
+        block = _block(module, codes, scale, declared.block, marker)
+        scaled = Scaled(scale, block, marker, take("column_scale", has("column_scale", (columns,))))
+        if marker and marker.peek():
+            scale_block(codes, scaled)
+        return Weight(codes, scaled)
+    return Weight(codes) if unused else _plain(module, codes, marker)
+
+
+def _plain(module: str, codes: StoredTensor, marker: Marker | None) -> Weight:
+    if marker:
+        raise RequestError(f"{codes.file} marks {module!r} as quantized (comfy_quant), but has no scale. {WAY_OUT}")
+    return Weight(codes)
+
+
+def _block(
+    module: str, codes: StoredTensor, scale: StoredTensor, declared: tuple[int, int] | None, marker: Marker | None
+) -> tuple[int, int] | None:
+    rows, columns = codes.shape
+    if declared and scale.shape == _grid(codes.shape, declared):
+        return declared
+    if prod(scale.shape) == 1:
+        return rows, columns
+    if scale.shape in ((rows,), (rows, 1)):
+        return 1, columns
+    if marker and len(scale.shape) == 2:
         return None
-    if (
-        scale is None
-        or len(weight.shape) != 2
-        or weight.dtype not in _COMFY_FORMATS.values()
-        or scale.shape not in ((), (1,), (weight.shape[0], 1))
-    ):
-        raise _unsupported(weight, module, _read_marker(marker) if marker else None)
-    return Scaled(module, scale, marker)
-
-
-def logical_shape(weight: StoredTensor, encoding: Encoding | None) -> Shape:
-    return (weight.shape[0], encoding.scales.shape[1] * AFFINE_GROUP) if isinstance(encoding, Affine) else weight.shape
-
-
-def _affine(module: str, weight: StoredTensor, scales: StoredTensor, biases: StoredTensor | None) -> Affine:
-    for bits in (4, 6, 8):
-        rows, groups = scales.shape if len(scales.shape) == 2 else (0, 0)
-        packed = ("U32", (rows, groups * AFFINE_GROUP * bits // 32))
-        if biases is not None and biases.shape == scales.shape and (weight.dtype, weight.shape) == packed:
-            return Affine(bits, scales, biases)
     raise RequestError(
-        f"{weight.file} stores {module!r} in an MLX format other than int8, int6 or int4 in groups of 64."
+        f"{codes.file} has scales of shape {list(scale.shape)} for {module!r} of {list(codes.shape)}. That is not one, "
+        f"one a row, or one for each weight_block_size of a quantization_config in its config.json. {WAY_OUT}"
     )
 
 
-def _read_marker(marker: StoredTensor) -> dict[str, object] | None:
-    try:
-        content = json.loads(read_bytes(Path(marker.file), marker.offset, min(marker.nbytes, _MAX_MARKER_BYTES)))
-    except (OSError, ValueError):
-        return None
-    return content if isinstance(content, dict) else None
+def _grid(shape: Shape, block: tuple[int, int]) -> Shape:
+    return tuple(-(-size // side) for size, side in zip(shape, block, strict=True))
 
 
-def _unsupported(weight: StoredTensor, module: str, marker: dict[str, object] | None) -> RequestError:
-    found = marker.get("format") if marker else weight.dtype
-    return RequestError(
-        f"{weight.file} stores {module!r} as {found!r}, which is not supported. "
-        "Use the BF16, int8_convrot or fp8_scaled file."
+def _affine(module: str, weight: StoredTensor, scales: StoredTensor, biases: StoredTensor | None) -> Affine:
+    rows, groups = scales.shape if len(scales.shape) == 2 and scales.dtype in FLOAT_DTYPES else (0, 0)
+    for bits in (4, 6, 8):
+        packed = (rows, groups * AFFINE_GROUP * bits // 32)
+        if biases and (biases.shape, biases.dtype in FLOAT_DTYPES, weight.shape) == (scales.shape, True, packed):
+            return Affine(bits, scales, biases)
+    raise RequestError(
+        f"{weight.file} stores {module!r} in an MLX format other than int8, int6 or int4 in groups of 64."
     )

@@ -18,6 +18,17 @@ def released_adapter(file: Location) -> ReleasedAdapter | None:
     return facts and ReleasedAdapter(**facts)
 
 
+class ReleasedFile(NamedTuple):
+    size: int
+    holds: str  # the `model` key that takes it
+    config: dict[str, Any] | None = None  # where a transformer differs from the base model
+
+
+def released_file(file: Location, holds: str) -> ReleasedFile | None:
+    facts = _catalog()["files"].get(str(file)) if file.repository else None
+    return ReleasedFile(**facts) if facts and facts["holds"] == holds else None
+
+
 def released_model(root: Location) -> dict[str, Any] | None:
     facts: dict[str, Any] | None = _catalog()["models"].get(str(root)) if root.repository else None
     return facts
@@ -26,6 +37,11 @@ def released_model(root: Location) -> dict[str, Any] | None:
 def released_parts() -> dict[str, Any]:
     """The text encoder and VAEs, which every released model shares. Sizes leave out the files' small headers."""
     return dict(_catalog()["parts"])
+
+
+def released_config(component: str) -> dict[str, Any]:
+    """Only as much of it as checking a file's header takes."""
+    return dict(_catalog()["configs"][component])
 
 
 @cache

@@ -8,25 +8,59 @@ from typing import Any
 from components.errors import RequestError
 from components.files import read_json
 from components.h3.config import AUDIO_CHANNELS, VIDEO_CHANNELS
+from components.weights.formats.declarations import check_config, check_notes
+from components.weights.formats.parts import GATE_FIRST
 
 _LATENT_CHANNELS = {"vae": VIDEO_CHANNELS, "audio_vae": AUDIO_CHANNELS}
 _PATCHING = {"patch_size": 16, "merge_size": 2}
+_VAE_KEYS = ("latent_channels", "latents_mean", "latents_std", "quantization_config")
+_KEYS = {
+    "vae": (
+        *("in_channels", "out_channels", "block_out_channels", "layers_per_block", "norm_num_groups", "norm_eps"),
+        *("spatial_downsample_factors", "temporal_downsample_factors", "spatial_padding_mode", "decoder_num_layers"),
+        *("decoder_num_attention_heads", "decoder_attention_head_dim", "decoder_num_register_tokens", GATE_FIRST),
+        *("decoder_ffn_mult", "decoder_rope_theta", "decoder_rope_dim_ratio", "decoder_norm_eps", *_VAE_KEYS),
+    ),
+    "audio_vae": (
+        *("encoder_dim", "encoder_rates", "latent_dim", "decoder_dim", "decoder_rates", "decoder_kernel_sizes"),
+        *("num_attention_heads", "resblock_kernel_sizes", "resblock_dilation_sizes", "sampling_rate", *_VAE_KEYS),
+    ),
+}
+_CHUNKING: dict[str, tuple[object, ...]] = {"clip_length": (17,), "token_drop": (3,)}
+# What only one of the two back ends' libraries would follow.
+_ENCODER_SECTIONS: dict[str, dict[str, tuple[object, ...]]] = {
+    "text_config": {"hidden_act": ("silu",), "attention_bias": (False,)},
+    "vision_config": {"hidden_act": ("gelu_pytorch_tanh",)},
+}
 
 
-def read_config(file: Path) -> dict[str, Any]:
+def read_config(file: Path, kind: str) -> dict[str, Any]:
+    """`kind` is the name of its folder in the released layout."""
     config = read_json(file)
-    if fault := next(_faults(config, file.parent.name), None):
-        raise RequestError(f"{file} {fault}. Mend it or download it again.")
+    check_library_config(str(file), config, kind)
     return config
 
 
-def _faults(config: dict[str, Any], folder: str) -> Iterator[str]:
+def check_library_config(name: str, config: dict[str, Any], kind: str) -> None:
+    if fault := next(_faults(config, kind), None):
+        raise RequestError(f"{name} {fault}. Mend it or download it again.")
+    if kind in _KEYS:
+        check_config(name, config, _KEYS[kind], _CHUNKING)
+    if kind == "text_encoder":  # transformers writes dozens of keys for generating text, so most are free text here
+        check_notes(name, config, known=["quantization_config"])
+        for key, only in _ENCODER_SECTIONS.items():
+            if isinstance(section := config.get(key), dict):
+                check_notes(name, section)
+                check_config(name, section, section, only)
+
+
+def _faults(config: dict[str, Any], kind: str) -> Iterator[str]:
     yield from (f"has the number {key} in quotes" for key in _quoted_numbers(config, ""))
-    for key in ("latents_mean", "latents_std") if folder in _LATENT_CHANNELS else ():
-        values, channels = config.get(key), _LATENT_CHANNELS[folder]
+    for key in ("latents_mean", "latents_std") if kind in _LATENT_CHANNELS else ():
+        values, channels = config.get(key), _LATENT_CHANNELS[kind]
         if values is not None and not (isinstance(values, list) and len(values) == channels):
             yield f"must list {channels} numbers as {key}"
-    for key, value in _PATCHING.items() if folder == "processor" else ():
+    for key, value in _PATCHING.items() if kind == "processor" else ():
         if config.get(key) != value:
             yield f"must give {key} as {value}"
 

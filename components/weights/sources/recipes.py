@@ -27,17 +27,25 @@ ADAPTER_RECIPES = {
     "fasth3": Recipe("FastH3", FASTH3_V1, sparsity=0.9),
     "flashgen": Recipe("FlashGen", Schedule((1.0, 0.7, 0.4, 0.15), *BASE_SHIFTS)),
     "pika": Recipe("Pika Flex", Schedule((1.0, 0.75, 0.5, 0.25, 0.1, 0.04), *BASE_SHIFTS, renoise=True)),
+    "taomate": Recipe("TaoMate", Schedule(tuple(1 - step / 49 for step in (0, 16, 33)), *BASE_SHIFTS)),
 }
-# Patterns for the end of a lower-cased path. The first match wins.
+# Patterns for the end of a lower-cased path, without the words that mirrors add. The first match wins.
 _KNOWN_ADAPTERS = {
     r"fl2v_turbo_4step_v0\.1[^/]*": "turbo_4step",
     r"fl2v_turbo_4step_v1\.\d_768p[^/]*": "turbo_4step_768p",
     r"fl2v_turbo_8step_v1\.0_768p[^/]*": "turbo_8step_768p",
     r"fl2v_turbo_8step_v1\.[02][^/]*": "turbo_8step",
-    r"minimax_h3_turbo_(v4|4step)[^/]*": "larryvrh",
+    r"minimax_h3_(turbo_(v4|4step)|larryvrh_v4)[^/]*": "larryvrh",
     r"flashgen[^/]*": "flashgen",
     r"pika-h3-flex/.*adapter\.safetensors": "pika",
+    r"taoliveaigc/taomate-h3/adapter_model\.safetensors|taomate[^/]*3_?step[^/]*": "taomate",
 }
+_MIRRORS_WORDS = re.compile(r"(?<=_)(alpha\d+|lightx2v)_")
+_FEW_STEPS = re.compile(
+    r"(?<![\d.])\d\d?[-_ ]?(steps?|nfe)(?![a-z]|\d{3})|distill|"
+    r"(?<![a-z])(turbo|lightning|lightx2v|dmd|lcm|flash|fasth3|taomate|larryvrh|few[-_ ]?steps?|acc)(?![a-z])"
+)
+_GENERIC_NAMES = ("adapter_model", "adapter", "pytorch_lora_weights", "model", "lora")
 KNOWN_ALPHAS = {"minimax_h3_fl2v_turbo_4step_v0.1.safetensors": 8.0}
 _KNOWN_TRANSFORMERS = {"fasth3_8step_v2": Recipe("FastH3 V2", FASTH3_V2, sparsity=0.8)}
 
@@ -53,8 +61,15 @@ def adapter_recipe(file: Location, metadata: dict[str, str]) -> Recipe | None:
         except ValueError as error:
             raise RequestError(f"{file} has an unreadable base_schedule in its metadata: {error}.") from error
         return Recipe(file.name, Schedule(tuple(point for point in positions if point), *BASE_SHIFTS))
-    known = (name for pattern, name in _KNOWN_ADAPTERS.items() if re.search(f"{pattern}$", str(file).lower()))
+    path = _MIRRORS_WORDS.sub("", str(file).lower())
+    known = (name for pattern, name in _KNOWN_ADAPTERS.items() if re.search(f"({pattern})$", path))
     return ADAPTER_RECIPES.get(next(known, ""))
+
+
+def looks_distilled(file: Location, metadata: dict[str, str]) -> bool:
+    is_generic = file.name.removesuffix(".safetensors") in _GENERIC_NAMES
+    name = f"{file.repository or ''}/{file.parent.name}" if is_generic else file.name
+    return "sampler_steps" in metadata or bool(_FEW_STEPS.search(name.lower()))
 
 
 def checkpoint_recipe(root: Location, steps: int) -> Recipe:
@@ -72,6 +87,10 @@ def own_recipe(transformer: Location) -> Recipe | None:
             if (sidecar.parent / "scheduler" / "scheduler_config.json").small_file():
                 return checkpoint_recipe(sidecar.parent, 1)
             return sidecar_recipe(str(sidecar), read_json(path), BASE_SHIFTS)
+    return named_recipe(transformer)
+
+
+def named_recipe(transformer: Location) -> Recipe | None:
     known = (recipe for mark, recipe in _KNOWN_TRANSFORMERS.items() if mark in transformer.name.lower())
     return next((replace(recipe, source=transformer.name) for recipe in known), None)
 

@@ -9,7 +9,9 @@ from components.weights.sources.location import Location
 _STEMS = ("diffusion_pytorch_model", "model")
 
 
-def find_shards(folder: Location, needed: Callable[[str], bool] = lambda name: True) -> list[Location]:
+def find_shards(
+    folder: Location, needed: Callable[[str], bool] = lambda name: True, usual_stem: str = _STEMS[0]
+) -> list[Location]:
     for stem in _STEMS:
         index = folder / f"{stem}.safetensors.index.json"
         if (path := index.small_file()) is not None:
@@ -22,7 +24,7 @@ def find_shards(folder: Location, needed: Callable[[str], bool] = lambda name: T
         if (folder / f"{stem}.safetensors").is_downloaded():
             return [folder / f"{stem}.safetensors"]
     if folder.repository:
-        return [folder / f"{_STEMS[folder.name == 'text_encoder']}.safetensors"]
+        return [folder / f"{usual_stem}.safetensors"]
     if len(files := folder.safetensors_files()) == 1:
         return files
     raise ResourceError(

@@ -8,13 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from components.errors import RequestError, ResourceError
 from components.files import read_json
 from components.h3.config import TransformerConfig
-from components.weights.formats.checkpoint import Checkpoint, resolve_checkpoint
-from components.weights.formats.header import Header, StoredTensor, read_bytes
+from components.weights.formats.checkpoint import GATE_FIRST, Checkpoint, is_transformer_config, resolve_checkpoint
+from components.weights.formats.declarations import check_config, check_notes
+from components.weights.formats.header import Header, read_bytes, read_numbers
+from components.weights.formats.markers import Marker
 from components.weights.formats.names import QkvOrder
-from components.weights.formats.stored_formats import Affine, Scaled
+from components.weights.formats.qkv_order import find_qkv_order
+from components.weights.formats.stored_formats import AFFINE_GROUP, Affine
 from components.weights.sources.location import Location
 from components.weights.sources.shards import find_shards
 
@@ -32,6 +37,7 @@ class TransformerSource:
     baked_timesteps: tuple[float, ...] = ()
     packed_bits: int | None = None  # of an MLX conversion
     warnings: tuple[str, ...] = ()
+    reading: str | None = None  # for cache keys, where release 0.1 would have read these files otherwise
 
     def baked_index(self, timestep: float) -> int | None:
         """Converters round their timesteps differently, by up to 1e-7."""
@@ -41,17 +47,23 @@ class TransformerSource:
 def open_transformer(location: Location, qkv_order: Literal["auto", "stacked", "interleaved"]) -> TransformerSource:
     if location.name == MLX_MANIFEST:
         location = location.parent
-    _refuse_ref2va_names(location)
+    hybrid_warnings = _check_name(location)
     folder = location.parent if location.is_file() else location
     is_conversion = location.name == MLX_WEIGHTS or (not location.is_file() and (folder / MLX_MANIFEST).small_file())
     manifest = _mlx_manifest(folder / MLX_MANIFEST) if is_conversion else {}
     files = [folder / MLX_WEIGHTS] if manifest else [location] if location.is_file() else find_shards(location)
     headers = {file: file.header() for file in files}
     tensors = {key: stored for header in headers.values() for key, stored in header.tensors.items()}
-    settings = manifest.get("config") or _embedded_config(headers[files[0]]) or _config_beside(folder)
+    metadata = [header.metadata for header in headers.values()]
+    settings = manifest.get("config") or _embedded_config(location, headers[files[0]]) or _config_beside(folder)
 
-    order, warnings = _qkv_order(location, tensors, settings) if qkv_order == "auto" else (qkv_order, ())
-    checkpoint = resolve_checkpoint(str(location), tensors, settings, order)
+    order, warnings = "stacked" if qkv_order == "auto" else qkv_order, hybrid_warnings
+    checkpoint = resolve_checkpoint(str(location), tensors, settings, order, metadata)
+    if qkv_order == "auto" and any(".attn.qkv_proj.weight" in key for key in tensors):
+        order, doubt = find_qkv_order(str(location), location.is_file(), checkpoint, settings, metadata[0])
+        warnings += (doubt,) if doubt else ()
+        if order != "stacked":
+            checkpoint = resolve_checkpoint(str(location), tensors, settings, order, metadata)
     encoding = checkpoint.pieces["blocks.0.out.weight"][0].encoding
     return TransformerSource(
         location=location,
@@ -62,59 +74,79 @@ def open_transformer(location: Location, qkv_order: Literal["auto", "stacked", "
         baked_timesteps=_baked_timesteps(location, manifest, checkpoint),
         packed_bits=encoding.bits if isinstance(encoding, Affine) else None,
         warnings=warnings,
+        reading=_reading(checkpoint),
     )
 
 
 def check_payload(source: TransformerSource) -> None:
     """The refusals that need a few bytes beyond the headers, and so the files themselves."""
     checkpoint = source.checkpoint()
-    for pieces in checkpoint.pieces.values():
-        for piece in pieces:
-            if isinstance(piece.encoding, Scaled):
-                piece.encoding.rotation_group(piece.stored)
-    for piece in checkpoint.pieces.get("adaln_curve", ()):
+    for marker in _markers(checkpoint):
+        marker.read()
+    if checkpoint.rope and (stored := read_numbers(checkpoint.rope)) is not None:
+        theta, count = checkpoint.config.rope_theta, checkpoint.config.rope_freqs
+        if len(stored) != count or not np.allclose(stored, theta ** (-np.arange(count) / count), rtol=1e-2, atol=0):
+            raise RequestError(
+                f"{source.location} has a 'rope.inv_freq' that rope_theta={theta:g} does not give. "
+                "Put a config.json with its rope_theta beside it."
+            )
+    for piece in () if _is_hybrid(source.location) else checkpoint.pieces.get("adaln_curve", ()):
         curve = read_bytes(Path(piece.stored.file), piece.stored.offset, piece.stored.nbytes)
         if hashlib.sha256(curve).hexdigest() == REF2VA_CURVE_SHA256:
             raise _ref2va(source.location, "its AdaLN table")
 
 
-def _refuse_ref2va_names(location: Location) -> None:
+def _markers(checkpoint: Checkpoint) -> list[Marker]:
+    return [marker for pieces in checkpoint.pieces.values() for piece in pieces if (marker := piece.weight.marker)]
+
+
+def _reading(checkpoint: Checkpoint) -> str | None:
+    """Release 0.1 saw a rotation only at the top level of a marker tensor, and did not know SimpleTuner's flag."""
+    rotated = (marker for marker in _markers(checkpoint) if (marking := marker.peek()) and marking.rotation)
+    missed_rotation = any(marker.tensor is None or "params" in (marker.content() or ()) for marker in rotated)
+    return " and ".join(["rotated"] * missed_rotation + ["gate first"] * checkpoint.gate_first) or None
+
+
+def _is_hybrid(location: Location) -> bool:
+    return bool(re.search("fl2v|hybrid", location.name.lower()) and "ref2v" in location.name.lower())
+
+
+def _check_name(location: Location) -> tuple[str, ...]:
+    if _is_hybrid(location):
+        return (f"{location.name} is a hybrid of FL2VA and Ref2VA, going by its name. It runs as FL2VA.",)
     if re.search("ref2va|transformer_ref", location.name.lower()) or location.parent.name.lower() == "ref2va":
         raise _ref2va(location, "its name")
+    return ()
 
 
 def _ref2va(location: Location, evidence: str) -> RequestError:
     return RequestError(
-        f"{location} is a Ref2VA transformer, going by {evidence}. Text and keyframes need the FL2VA one."
+        f"{location} is a Ref2VA transformer, going by {evidence}. Text and keyframes need the FL2VA one. "
+        "If it is a hybrid of the two, rename it, or link to it, with both fl2va and ref2va in the name."
     )
 
 
-def _qkv_order(
-    location: Location, tensors: dict[str, StoredTensor], settings: dict[str, Any]
-) -> tuple[QkvOrder, tuple[str, ...]]:
-    """MiniMax's shards and ComfyUI's BF16 file have the same names and shapes, and different row orders."""
-    fused = any(key.endswith("attn.qkv_proj.weight") for key in tensors)
-    from_comfy = "image_model" in settings or any(key.endswith(("adaln_t_table", ".comfy_quant")) for key in tensors)
-    if not fused or from_comfy:
-        return "stacked", ()
-    if not location.is_file() and settings.get("_class_name") == "MiniMaxH3DiTModel":
-        return "interleaved", ()
-    return "stacked", (
-        f"Nothing in {location} tells the order of its QKV rows, so ComfyUI's is assumed. If it was made from "
-        "MiniMax's original shards, set model.qkv_order=interleaved; model.qkv_order=stacked silences this.",
-    )
-
-
-def _embedded_config(header: Header) -> dict[str, Any]:
+def _embedded_config(location: Location, header: Header) -> dict[str, Any]:
     try:
-        return dict(json.loads(header.metadata["config"])["transformer"])
-    except (KeyError, ValueError, TypeError):
+        config = dict(json.loads(header.metadata["config"]))
+        config = dict(config.get("transformer", config))
+    except (KeyError, ValueError, TypeError, RecursionError):
         return {}  # the key is ComfyUI's; other tools use it for other things
+    return _about_the_transformer(location, config)
 
 
 def _config_beside(folder: Location) -> dict[str, Any]:
     path = (folder / "config.json").small_file()
-    return read_json(path) if path else {}
+    return _about_the_transformer(folder / "config.json", read_json(path)) if path else {}
+
+
+def _about_the_transformer(file: Location, config: dict[str, Any]) -> dict[str, Any]:
+    """Of a config for something else, only what speaks of how weights are stored."""
+    if is_transformer_config(config):
+        return config
+    stated = {key: config[key] for key in config.keys() & {"quantization_config", GATE_FIRST}}
+    check_notes(str(file), config, known=stated)
+    return stated
 
 
 def _mlx_manifest(file: Location) -> dict[str, Any]:
@@ -128,6 +160,9 @@ def _mlx_manifest(file: Location) -> dict[str, Any]:
             f"{file} has format_version {manifest.get('format_version')!r}. Only version 1, with its config, is "
             "supported: use an int8, int6 or int4 conversion."
         )
+    if isinstance(quantization := manifest.get("quantization"), dict):
+        check_config(str(file), quantization, ["bits"], {"mode": ("affine",), "group_size": (AFFINE_GROUP,)})
+    check_notes(str(file), manifest, known=["quantization", "quantized_keys"])
     return manifest
 
 

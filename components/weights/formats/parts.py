@@ -1,0 +1,100 @@
+"""What the files of the text encoder or of a VAE hold, worked out from their headers."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from components.errors import RequestError
+from components.h3.layout import Indices
+from components.weights.formats.declarations import WAY_OUT, declared_storage, flag
+from components.weights.formats.header import Header, Part, StoredTensor
+from components.weights.formats.names import RowMap
+from components.weights.formats.part_names import COMPONENTS, PARTS, PartName
+from components.weights.formats.stored_formats import Piece, Unfolded, Weight, check_metadata, find_weights
+
+GATE_FIRST = "decoder_swiglu_gate_first"  # SimpleTuner's
+
+_STACKS = {  # where the config counts them
+    r"decoder\.transformer_blocks\.(\d+)\.": ("decoder_num_layers",),
+    r"model\.visual\.blocks\.(\d+)\.": ("vision_config", "depth"),
+}
+
+
+def belongs_to(part: PartName, key: str) -> bool:
+    component, start = PARTS[part]
+    return bool(re.match(start, COMPONENTS[component].rename(key)))
+
+
+def resolve_part(name: str, part: PartName, headers: Sequence[Header], config: dict[str, Any]) -> Part:
+    """Account for every tensor, or refuse."""
+    component, start = COMPONENTS[PARTS[part][0]], re.compile(PARTS[part][1])
+    tensors: dict[str, StoredTensor] = {}
+    for key, stored in (item for header in headers for item in header.tensors.items()):
+        if tensors.setdefault(component.rename(key), stored) is not stored:
+            raise RequestError(f"{name} has {key!r} twice, or under two names. {WAY_OUT}")
+    if not any(map(start.match, tensors)):
+        raise RequestError(f"{name} has no {part.replace('_', ' ')} of H3's. {WAY_OUT}")
+
+    metadata = [header.metadata for header in headers]
+    declared = declared_storage(name, metadata, config, component.rename)
+    siblings = [other for owner, other in PARTS.values() if COMPONENTS[owner] is component]
+    placed = re.compile("|".join([component.unused, "scaled_fp8$", *siblings]))
+    for key in (*tensors, *(f"{module}.weight" for module in declared.markers)):
+        if not placed.match(key):
+            raise _unknown(name, key, part)
+    own_markers = {module: marker for module, marker in declared.markers.items() if start.match(f"{module}.")}
+    own_tensors = {key: stored for key, stored in tensors.items() if start.match(key)}
+    weights = find_weights(name, own_tensors, replace(declared, markers=own_markers))
+    check_metadata(name, metadata, tensors, declared)
+
+    found: dict[str, StoredTensor | Piece] = {}
+    for key, weight in weights.items():
+        if not re.fullmatch(component.names, key) or not weight.shape or 0 in weight.shape:
+            raise _unknown(name, key, part)
+        for ours, tensor in _released_tensors(name, part, key, weight, config):
+            if found.setdefault(ours, tensor) is not tensor:
+                raise RequestError(f"{name} has {key!r} twice, or under two names. {WAY_OUT}")
+    _check_depth(name, list(found), config)
+    return Part(config, found)
+
+
+def _released_tensors(
+    name: str, part: PartName, key: str, weight: Weight, config: dict[str, Any]
+) -> Iterator[tuple[str, StoredTensor | Piece]]:
+    def piece(order: Indices) -> Piece:
+        return Piece(weight.stored, RowMap(0, order), weight.encoding)
+
+    rows = np.arange(weight.shape[0])
+    if ".to_qkv." in key:  # ComfyUI keeps MiniMax's interleaved rows here, unlike in the transformer
+        head_dim = config.get("decoder_attention_head_dim", 64)
+        if not isinstance(head_dim, int) or head_dim < 1 or len(rows) % (3 * head_dim):
+            raise RequestError(f"{name}: {key!r} does not divide into its config's heads of {head_dim}. {WAY_OUT}")
+        for index, letter in enumerate("qkv"):
+            yield key.replace("to_qkv", f"to_{letter}"), piece(rows.reshape(-1, 3, head_dim)[:, index].ravel())
+    elif ".ff.w1." in key or (".ff.net.0.proj." in key and flag(name, GATE_FIRST, config.get(GATE_FIRST))):
+        yield key.replace(".w1.", ".net.0.proj."), piece(np.roll(rows, len(rows) // 2))
+    elif part == "audio_decoder" and re.fullmatch(r"decoder\..*\.weight", key) and weight.encoding is None:
+        yield f"{key}_g", replace(piece(rows), encoding=Unfolded("gain"))
+        yield f"{key}_v", replace(piece(rows), encoding=Unfolded("direction"))
+    else:
+        yield key, piece(rows) if weight.encoding else weight.stored
+
+
+def _check_depth(name: str, keys: list[str], config: dict[str, Any]) -> None:
+    for pattern, path in _STACKS.items():
+        depth = len({found[1] for key in keys if (found := re.match(pattern, key))})
+        stated: Any = config
+        for step in path:
+            stated = stated.get(step) if isinstance(stated, dict) else None
+        if depth and stated not in (None, depth):
+            raise RequestError(
+                f"{name} has {depth} layers, where the config gives {'.'.join(path)} as {stated}. "
+                "Download it again, or give a folder that holds it with its own config.json."
+            )
+
+
+def _unknown(name: str, key: str, part: PartName) -> RequestError:
+    return RequestError(f"{name} has {key!r}, which is no part of H3's {PARTS[part][0].replace('_', ' ')}. {WAY_OUT}")
