@@ -13,7 +13,13 @@ from components.weights.cache.store import Cache
 from components.weights.formats.part_names import PARTS, ComponentName
 from components.weights.formats.part_names import PartName as PartName
 from components.weights.sources.addresses import locate
-from components.weights.sources.catalog import ReleasedFile, released_config, released_file, released_model, released_parts
+from components.weights.sources.catalog import (
+    ReleasedFile,
+    released_config,
+    released_file,
+    released_model,
+    released_parts,
+)
 from components.weights.sources.library_configs import read_config
 from components.weights.sources.location import Location, required
 from components.weights.sources.part_source import PartSource as PartSource

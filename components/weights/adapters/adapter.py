@@ -167,7 +167,7 @@ def _check_key(name: str, key: Key, stored: StoredTensor, config: TransformerCon
         "alpha": bool(whole) and stored.shape in ((), (1,)),
     }.get(key.role, bool(whole) and stored.shape == whole)
     width = stored.shape[1] if len(whole) == len(stored.shape) == 2 and key.role in ("down", "delta") else 0
-    if not fits and "adaln" in ours and 0 < width <= _MAX_PRUNED_WIDTH and (width < whole[1] or width in (8, 16, 64)):
+    if not fits and "adaln" in ours and 0 < width <= _MAX_PRUNED_WIDTH and width < whole[1]:
         raise RequestError(
             f"{name} was trained on a pruned checkpoint: {key.text!r} has width {width}, and this transformer's AdaLN "
             f"has {whole[1]}. Give the pruned checkpoint that it was made for as model.transformer."

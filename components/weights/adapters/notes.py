@@ -7,7 +7,7 @@ from typing import Any
 from components.errors import RequestError
 from components.files import read_json
 from components.weights.formats.checkpoint import GATE_FIRST
-from components.weights.formats.declarations import check_config, check_notes, flag, json_object
+from components.weights.formats.declarations import Config, check_config, check_notes, flag, json_object
 from components.weights.formats.header import Header
 from components.weights.sources.location import Location
 
@@ -56,5 +56,6 @@ def read_notes(file: Location, header: Header) -> Notes:
             check_notes(f"{file.parent / source}", config, [GATE_FIRST, *SCALE_KEYS])
         else:
             check_config(f"{file} ({source})", config, (*_TRAINING_KEYS, *SCALE_KEYS, "alpha", GATE_FIRST), _ONLY)
-    said = (notes[GATE_FIRST] for notes in [*configs.values(), dict(header.metadata)] if GATE_FIRST in notes)
+    everything: list[Config] = [*configs.values(), header.metadata]
+    said = (notes[GATE_FIRST] for notes in everything if GATE_FIRST in notes)
     return Notes(configs, flag(name, GATE_FIRST, next(said, False)))

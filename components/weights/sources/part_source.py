@@ -12,7 +12,7 @@ from components.files import read_json
 from components.weights.formats.declarations import json_object, not_understood
 from components.weights.formats.header import Header, Part, read_numbers
 from components.weights.formats.part_names import PARTS, ComponentName, PartName
-from components.weights.formats.parts import belongs_to, resolve_part
+from components.weights.formats.parts import GATE_FIRST, belongs_to, resolve_part
 from components.weights.formats.stored_formats import Piece
 from components.weights.sources.library_configs import check_library_config, read_config
 from components.weights.sources.location import Location, required
@@ -70,8 +70,11 @@ def _config(
         return read_config(required(location / "config.json"), component)
     config = read_config(required(own_folder / "config.json"), component) if own_config is None else own_config
     beside = (location.parent / "config.json").small_file() if location.is_file() else None
-    storage = {key: value for key, value in (read_json(beside) if beside else {}).items() if "quantiz" in key}
-    return {key: value for key, value in config.items() if key != "quantization_config"} | storage
+    of_the_file = read_json(beside) if beside else {}
+    about_storage = {key for key in (*config, *of_the_file) if "quantiz" in key or key == GATE_FIRST}
+    return {key: value for key, value in config.items() if key not in about_storage} | {
+        key: value for key, value in of_the_file.items() if key in about_storage
+    }
 
 
 def _with_notes(name: str, config: dict[str, Any], headers: Sequence[Header]) -> dict[str, Any]:

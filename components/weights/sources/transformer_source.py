@@ -15,7 +15,7 @@ from components.files import read_json
 from components.h3.config import TransformerConfig
 from components.weights.formats.checkpoint import GATE_FIRST, Checkpoint, is_transformer_config, resolve_checkpoint
 from components.weights.formats.declarations import check_config, check_notes
-from components.weights.formats.header import Header, read_bytes, read_numbers
+from components.weights.formats.header import FLOAT_DTYPES, Header, read_bytes, read_numbers
 from components.weights.formats.markers import Marker
 from components.weights.formats.names import QkvOrder
 from components.weights.formats.qkv_order import find_qkv_order
@@ -175,10 +175,9 @@ def _baked_timesteps(location: Location, manifest: dict[str, Any], checkpoint: C
         raise RequestError(f"{location} has baked AdaLN tables, but its {MLX_MANIFEST} does not list their timesteps.")
     config = checkpoint.config
     expected = {f"block.{block}.table.{vector}": 3 for block in range(config.blocks) for vector in range(6)}
-    for name, per_timestep in (expected | {"norm_out_shift": 1, "norm_out_scale": 1}).items():
-        if name not in checkpoint.baked or checkpoint.baked[name].shape != (
-            per_timestep * len(timesteps),
-            config.hidden,
-        ):
+    expected |= {"norm_out_shift": 1, "norm_out_scale": 1}
+    for name in {**expected, **checkpoint.baked}:
+        table, shape = checkpoint.baked.get(name), (expected.get(name, 0) * len(timesteps), config.hidden)
+        if table is None or table.shape != shape or table.dtype not in FLOAT_DTYPES:
             raise RequestError(f"{location}: the baked table {name!r} does not match {MLX_MANIFEST}. Convert it again.")
     return tuple(timesteps)

@@ -201,14 +201,15 @@ def test_what_a_name_says_of_the_schedule(name, expected):
         assert looks_distilled(file, {}) == bool(expected)
 
 
-def test_a_mirrors_name_brings_the_schedule_and_not_the_alpha(run, pairs, tmp_path):
+def test_a_mirrors_name_brings_the_schedule_and_not_the_alpha(run, base, pairs, tmp_path):
     def plan(name):
         file = plain_lora(tmp_path / f"{name}.safetensors", pairs)
         return run(adapter="lora", adapter__path=file, model__steps=49, frames=39, dry_run=True).record
 
     mirrored, unknown, ordinary = map(plan, ("h3_lightx2v_fl2v_turbo_4step_alpha16_v0.1", "joyfox_4step", "ink"))
     assert mirrored["sigmas"]["video"] == pytest.approx([1, 0.972973, 0.923077, 0.8, 0], abs=1e-6)
-    assert any("the rank, as the file records no alpha" in note for note in mirrored["notes"])
+    (pair,) = adapter_of(next(tmp_path.glob("*alpha16*")), base).pairs["blocks.0.fc2.weight"]
+    assert pair.scale == 1
     assert "adapter.recipe" in unknown["warnings"][0]
     assert (ordinary["steps"], ordinary["warnings"]) == (49, [])
 

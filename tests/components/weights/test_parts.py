@@ -151,9 +151,9 @@ def test_a_vaes_own_statistics_and_order_go_before_the_models(base_model, tmp_pa
     name = "decoder.transformer_blocks.0.ff.net.0.proj.weight"
     save_adapter(tmp_path / "vae.safetensors", tensors | {name: torch.cat(tensors[name].chunk(2)[::-1])})
     (tmp_path / "config.json").write_text(json.dumps(config | {"decoder_swiglu_gate_first": True}))
-    assert torch.equal(
-        read_weights(open_part("video_decoder", Local(tmp_path), own).open(), [name])[name], tensors[name]
-    )
+    for location in (tmp_path, tmp_path / "vae.safetensors"):
+        part = open_part("video_decoder", Local(location), own).open()
+        assert torch.equal(read_weights(part, [name])[name], tensors[name])
 
 
 @pytest.fixture(scope="module")
