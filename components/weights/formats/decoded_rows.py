@@ -67,23 +67,32 @@ def decode(piece: Piece, rows: Indices, fetch: Fetch) -> Tensor:
 
 def _scaled(codes: Tensor, scaled: Scaled, block: tuple[int, int], rows: Indices, fetch: Fetch) -> Tensor:
     if scaled.scale.shape in ((), (1,)):
-        return codes.float().mul_(fetch(scaled.scale, None).float())
+        return _widened(codes).mul_(fetch(scaled.scale, None).float())
     bands, places = np.unique(rows // block[0], return_inverse=True)
     scale = fetch(scaled.scale, bands).float().view(len(bands), -1)
     if scale.shape[1] > 1:
         scale = scale.repeat_interleave(block[1], dim=1)[:, : codes.shape[1]]
-    return codes.float().mul_(pick_rows(scale, places))
+    return _widened(codes).mul_(pick_rows(scale, places))
 
 
 def _nvfp4(codes: Tensor, nvfp4: Nvfp4, rows: Indices, fetch: Fetch) -> Tensor:
     """The scales lie in cuBLAS's tiles: in each, row r and column c are at [r % 32, r // 32, c]."""
     height, width = NVFP4_TILE
     bands, places = np.unique(rows // height, return_inverse=True)
-    tiles = fetch(nvfp4.scale, (bands[:, None] * height + np.arange(height)).ravel()).view(torch.float8_e4m3fn).float()
+    tiles = fetch(nvfp4.scale, (bands[:, None] * height + np.arange(height)).ravel()).view(torch.float8_e4m3fn)
+    tiles = _widened(tiles)
     scale = tiles.view(len(bands), -1, 32, height // 32, width).permute(0, 3, 2, 1, 4).reshape(len(bands) * height, -1)
     scale = pick_rows(scale, places * height + rows % height)[:, : 2 * codes.shape[1] // NVFP4_GROUP, None]
     values = _byte_values(codes.device).index_select(0, codes.flatten().int()).view(torch.float32)
     return values.view(len(codes), -1, NVFP4_GROUP).mul_(scale * fetch(nvfp4.whole_scale, None).float()).flatten(1)
+
+
+def _widened(codes: Tensor) -> Tensor:
+    """A CPU looks FP8 up in half the time that it takes to convert it."""
+    if not (codes.is_cpu and codes.is_floating_point()):
+        return codes.float()
+    values = torch.arange(256, dtype=torch.uint8).view(codes.dtype).float()
+    return values.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
 
 
 @cache
