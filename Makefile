@@ -5,9 +5,12 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # MLX's own BLAS for Linux is some fifty times slower than the system's OpenBLAS.
 OPENBLAS := $(firstword $(wildcard /usr/lib/*/openblas-pthread/libopenblas.so.0))
 
-.PHONY: run test lint
+.PHONY: run serve test lint
 run: .venv/.runtime
 	$(BIN)/python run.py $(ARGS)
+
+serve: .venv/.serve
+	$(BIN)/python run.py pipeline=serve $(ARGS)
 
 test: .venv/.dev
 	$(if $(OPENBLAS),LD_PRELOAD=$(OPENBLAS)) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
@@ -22,6 +25,10 @@ lint: .venv/.dev
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "h3run needs Python 3.11 or newer: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
+	touch $@
+
+.venv/.serve: .venv/.runtime
+	$(PIP) --editable '.[serve]'
 	touch $@
 
 .venv/.dev: .venv/.runtime

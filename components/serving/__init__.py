@@ -1,0 +1,1 @@
+"""The server's HTTP side, which knows no session: guards, OpenAI's shapes, the folder store and the page."""

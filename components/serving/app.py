@@ -1,0 +1,188 @@
+"""The routes."""
+
+import io
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import jinja2
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, HTMLResponse, JSONResponse
+from PIL import Image
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from components.errors import H3Error
+from components.media.probe import VideoFile, probe
+from components.media.video import read_video
+from components.serving.bodies import read_order, save_uploads
+from components.serving.guards import Guards, error_reply, viewing_cookie
+from components.serving.options import ServerOptions
+from components.serving.shapes import Clip, Deleted, Model, ModelList, Order, Refusal, Values, Video, VideoList
+from components.serving.store import Job, Store, with_files
+
+THUMBNAIL_SIDE = 640
+_PAGE = Path(__file__).with_name("page")
+_ASSETS = {
+    "report.css": _PAGE.parents[1] / "tracking/templates/report.css",
+    "page.css": _PAGE / "page.css",
+    "page.js": _PAGE / "page.js",
+}
+_FRESH = {"cache-control": "no-cache"}
+
+Variant = Literal["video", "thumbnail", "preview", "first_frame", "last_frame"]
+
+
+@dataclass
+class Service:
+    store: Store
+    options: ServerOptions
+    defaults: Clip
+    check: Callable[[Values], Clip]  # raises what the job would be refused with
+    public: Callable[[str], str]  # a message as a client may read it
+    is_warm: bool = False
+
+    def submit(self, order: Order) -> Video:
+        if order.model not in (None, self.defaults.model):
+            raise Refusal(400, "model_not_found", f"This server has only the model {self.defaults.model}.", "model")
+
+        def prepare(name: str, folder: Path) -> Job:
+            try:
+                files = save_uploads(order, folder, self.options)
+                clip = self.check(with_files(order.values(), files, folder))
+            except H3Error as error:
+                raise Refusal(400, "invalid_request", self.public(str(error))) from error
+            video = Video(id=name, created_at=int(time.time()), prompt=order.prompt, **dict(clip))
+            return Job(video=video, values=order.values() | {"seed": clip.seed}, files=files)
+
+        return self.store.add(prepare)
+
+
+def build_app(service: Service, key: str | None) -> FastAPI:
+    # FastAPI's own pages load their scripts from a CDN.
+    app = FastAPI(title="h3run", version="1", docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.add_middleware(Guards, options=service.options, key=key)
+    _add_videos(app, service)
+    _add_the_rest(app, service, key)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return error_reply(_as_refusal(error, service))
+
+    for kind in (Refusal, HTTPException, RequestValidationError, ClientDisconnect, H3Error, Exception):
+        app.add_exception_handler(kind, refuse)
+    return app
+
+
+def _add_videos(app: FastAPI, service: Service) -> None:
+    store = service.store
+
+    @app.post("/v1/videos", openapi_extra=_takes(Order))
+    async def create(request: Request) -> Video:
+        """Queues a clip. What the request leaves out comes from the server's config."""
+        store.require_room()  # before a large body is read
+        return await run_in_threadpool(service.submit, await read_order(request, Order, service.options))
+
+    @app.get("/v1/videos")
+    def list_videos(
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> VideoList:
+        """One page of the jobs, by age. `after` takes the `last_id` of the page before."""
+        found = store.page(after, limit + 1, newest_first=order == "desc")
+        first, last = (found[0].id, found[:limit][-1].id) if found else (None, None)
+        return VideoList(data=found[:limit], first_id=first, last_id=last, has_more=len(found) > limit)
+
+    @app.get("/v1/videos/{video_id}")
+    async def retrieve(video_id: str, response: Response) -> Video:
+        """A job's status and progress. A failed job is a 200 with an `error`."""
+        video, left = store.get(video_id), store.seconds_left(video_id)
+        wait = 0.25 if left is None else min(max(left / 2, 0.05), 1)
+        response.headers["openai-poll-after-ms"] = str(int(1000 * wait))
+        return video
+
+    @app.delete("/v1/videos/{video_id}")
+    def delete(video_id: str) -> Deleted:
+        """Removes a job and its folder, and stops it if it is running."""
+        store.delete(video_id)
+        return Deleted(id=video_id)
+
+    @app.get("/v1/videos/{video_id}/content", response_class=Response)
+    def content(video_id: str, variant: Variant = "video") -> Response:
+        """The MP4, with range requests; or its thumbnail, its latest preview, or a picture that it was given."""
+        video, is_picture = store.get(video_id), variant not in ("video", "thumbnail")
+        if not is_picture and video.status != "completed":
+            raise Refusal(404, "not_ready", f"The video is {video.status}, and has no content.")
+        if not (path := store.folder / video.id / (f"{variant}.png" if is_picture else "video.mp4")).is_file():
+            raise Refusal(404, "not_found", f"The video has no {variant}.")
+        if is_picture:  # read at once, since each step replaces the preview
+            return Response(path.read_bytes(), headers=_FRESH, media_type="image/png")
+        if variant == "thumbnail":
+            return Response(_thumbnail(path), 200, {"cache-control": "private, max-age=86400"}, "image/webp")
+        return FileResponse(path, filename=f"{video.id}.mp4", content_disposition_type="inline")
+
+
+def _add_the_rest(app: FastAPI, service: Service, key: str | None) -> None:
+    model = Model(id=service.defaults.model, created=int(time.time()), defaults=service.defaults)
+
+    @app.get("/v1/models")
+    async def models(response: Response) -> ModelList:
+        """The loaded model, and what a bare prompt gets from it."""
+        if key:
+            response.set_cookie(*viewing_cookie(key), path="/v1/videos", httponly=True, samesite="strict")
+        return ModelList(data=[model])
+
+    @app.get("/health")
+    async def health() -> JSONResponse:
+        """200 once the model is warm. Until then it is 503, and jobs wait in the queue."""
+        return JSONResponse({"status": "ok" if service.is_warm else "loading"}, 200 if service.is_warm else 503)
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> FileResponse:
+        return FileResponse(_PAGE / "index.html", headers=_FRESH)
+
+    @app.get("/page/{name}", include_in_schema=False)
+    async def asset(name: str) -> FileResponse:
+        if name not in _ASSETS:
+            raise HTTPException(404)
+        return FileResponse(_ASSETS[name], headers=_FRESH)
+
+    @app.get("/docs", include_in_schema=False)
+    def docs() -> HTMLResponse:
+        template = jinja2.Template((_PAGE / "docs.html").read_text(encoding="utf-8"), autoescape=True)
+        return HTMLResponse(template.render(app.openapi()))
+
+
+def _takes(kind: type[Order]) -> dict[str, object]:
+    body = {"schema": kind.model_json_schema()}
+    return {"requestBody": {"required": True, "content": {"application/json": body, "multipart/form-data": body}}}
+
+
+def _thumbnail(path: Path) -> bytes:
+    video = probe(path)
+    assert isinstance(video, VideoFile)
+    picture = Image.fromarray(read_video(video, 1, video.width, video.height)[0])
+    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    picture.save(encoded := io.BytesIO(), "WEBP", method=0)
+    return encoded.getvalue()
+
+
+def _as_refusal(error: Exception, service: Service) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case HTTPException():
+            code = "not_found" if error.status_code == 404 else "invalid_request"
+            return Refusal(error.status_code, code, f"{error.detail.rstrip('.')}. See /docs.")
+        case RequestValidationError():
+            name, reason = str(error.errors()[0]["loc"][-1]), error.errors()[0]["msg"]
+            return Refusal(400, "invalid_value", f"{name}: {reason.lower()}.", name)
+        case ClientDisconnect():
+            return Refusal(400, "invalid_request", "The request was cut short.")
+        case H3Error():
+            return Refusal(500, error.kind, service.public(str(error)))
+    return Refusal(500, "bug", "The server met a bug. Its log has the details.")

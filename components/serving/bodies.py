@@ -1,0 +1,90 @@
+"""A request's body, as JSON or as a form, turned into a checked order; and its files, put on disk."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+from starlette.requests import Request
+
+from components.errors import RequestError
+from components.media.picture_files import open_picture
+from components.media.pictures import picture_refusals
+from components.media.probe import VideoFile, probe
+from components.serving.options import ServerOptions
+from components.serving.shapes import Order, Refusal
+from components.serving.store import UPLOAD
+
+MAX_FIELDS = 64
+_FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
+
+Kind = TypeVar("Kind", bound=Order)
+
+
+async def read_order(request: Request, kind: type[Kind], options: ServerOptions) -> Kind:
+    content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if content_type not in ("application/json", *_FORMS):
+        raise Refusal(415, "unsupported_media_type", "Send application/json or multipart/form-data.")
+    fields = await _form(request, options) if content_type in _FORMS else _json(await request.body())
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")  # it may be the missing one
+        name = str(fault["loc"][0])[:60] if fault["loc"] else None
+        if fault["type"] == "extra_forbidden":
+            message = f"There is no field {name!r}. The fields are: {', '.join(kind.model_fields)}."
+            raise Refusal(400, "unknown_parameter", message, name) from error
+        reason = fault["msg"].removeprefix("Value error, ")
+        message = f"{name}: {reason[0].lower()}{reason[1:]}." if name else f"{reason}."
+        raise Refusal(400, "invalid_value", message, name) from error
+
+
+def _json(body: bytes) -> object:
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, "invalid_json", f"The body is not valid JSON: {error}.") from error
+
+
+async def _form(request: Request, options: ServerOptions) -> dict[str, object]:
+    """OpenAI's client writes a list as `name[]`, and an object as `name[key]`."""
+    fields: dict[str, object] = {}
+    lists: dict[str, list[object]] = {}
+    limit = options.max_upload_bytes
+    async with request.form(max_files=MAX_FIELDS, max_fields=MAX_FIELDS, max_part_size=limit) as form:
+        for spelt, part in form.multi_items():
+            value = part if isinstance(part, str) else await part.read()
+            name, _, key = spelt.removesuffix("]").partition("[")
+            if name in fields:
+                raise Refusal(400, "invalid_value", f"{name[:60]!r} is given twice.", name[:60])
+            if spelt.endswith("[]"):
+                lists.setdefault(name, []).append(value)
+            else:
+                fields[name] = {key: value} if key else value
+    return fields | lists
+
+
+def save_uploads(order: Order, folder: Path, options: ServerOptions) -> dict[str, str | list[str]]:
+    """By setting, their names in `folder`. A client's own file names are not used."""
+
+    def save(name: str, content: bytes) -> str:
+        (path := folder / f"{UPLOAD}{name}").write_bytes(content)
+        width, height = _size_of(path)
+        if width * height > options.max_picture_megapixels * 1e6:
+            limit = f"{options.max_picture_megapixels:g} megapixels"
+            raise RequestError(f"{name} is {width}x{height}, past this server's limit of {limit}. Scale it down.")
+        return path.name
+
+    return {
+        key: save(key, given) if isinstance(given, bytes) else [save(f"{key}.{i}", own) for i, own in enumerate(given)]
+        for key, given in order.uploads().items()
+    }
+
+
+def _size_of(path: Path) -> tuple[int, int]:
+    """A picture's comes from its header, before any pixel is decoded."""
+    with path.open("rb") as file, picture_refusals(path):
+        if picture := open_picture(file):
+            return picture.size
+    media = probe(path)
+    return (media.width, media.height) if isinstance(media, VideoFile) else (0, 0)

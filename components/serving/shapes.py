@@ -1,0 +1,159 @@
+"""What the API takes and gives: OpenAI's fields, and ours beside them."""
+
+import base64
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, field_validator, model_validator
+
+from components.h3.geometry import FPS
+from components.request import MAX_PROMPT_BYTES
+
+Values = dict[str, object]  # settings, by the command line's keys
+
+
+class Refusal(Exception):
+    """Becomes an error reply in OpenAI's form."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+def _file_content(given: object) -> bytes:
+    if isinstance(given, dict) and given.keys() == {"image_url"}:
+        given = given["image_url"]
+    if isinstance(given, bytes):
+        return given
+    if not (isinstance(given, str) and (opening := re.match(r"data:[^,]{0,200};base64,", given))):
+        raise ValueError("send the file itself, or a base64 data: URL. The server opens no path and fetches no URL")
+    return base64.b64decode(given[opening.end() :], validate=True)
+
+
+File = Annotated[bytes, BeforeValidator(_file_content), WithJsonSchema({"type": "string", "format": "binary"})]
+
+
+class Order(BaseModel):
+    """A request for a clip. What it leaves out comes from the server's config."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    prompt: str = Field(max_length=MAX_PROMPT_BYTES, description="Literal text. It may be empty if there is a picture.")
+    model: str | None = Field(None, description="The one that /v1/models names.")
+    size: str | None = Field(None, description="WIDTHxHEIGHT, in multiples of 32.")
+    seconds: float | None = Field(None, gt=0, description="Rounded up to 17n+5 frames, at 24 a second.")
+    num_frames: int | None = Field(None, description="In place of seconds.")
+    seed: int | None = Field(None, description="From 0 to 2^64 - 1.")
+    num_inference_steps: int | None = Field(None, description="Counts forwards.")
+    flow_shift: float | None = Field(None, description="The video's schedule shift.")
+    audio_flow_shift: float | None = Field(None, description="The sound's schedule shift.")
+    input_reference: File | None = Field(None, description="The first frame: a file, or a data: URL.")
+    last_frame: File | None = Field(None, description="The last frame, likewise.")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_no_flag(cls, given: object) -> object:
+        if isinstance(given, bool):
+            raise ValueError("it is not a flag")
+        return given
+
+    @field_validator("size")
+    @classmethod
+    def _is_a_size(cls, size: str | None) -> str | None:
+        if size is not None and not re.fullmatch(r"[0-9]{1,5}x[0-9]{1,5}", size):
+            raise ValueError("write it as WIDTHxHEIGHT, such as 1344x768")
+        return size
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if None not in (self.seconds, self.num_frames):
+            raise ValueError("Give seconds or num_frames, not both")
+        return self
+
+    def values(self) -> Values:
+        """A field also sets aside the config's other way of saying the same."""
+        schedule = {
+            "steps": self.num_inference_steps,
+            "video_shift": self.flow_shift,
+            "audio_shift": self.audio_flow_shift,
+        }
+        values: Values = {"prompt": self.prompt, "prompt_file": None}
+        values |= {f"scheduler.{key}": value for key, value in schedule.items() if value is not None}
+        if self.seed is not None:
+            values["seed"] = self.seed
+        if self.size:
+            width, height = map(int, self.size.split("x"))
+            values |= {"width": width, "height": height, "aspect_ratio": None}
+        if (self.seconds, self.num_frames) != (None, None):
+            values |= {"duration": self.seconds, "frames": self.num_frames}
+        return values
+
+    def uploads(self) -> dict[str, bytes | list[bytes]]:
+        given = {"first_frame": self.input_reference, "last_frame": self.last_frame}
+        return {key: content for key, content in given.items() if content is not None}
+
+
+class Clip(BaseModel):
+    """What a request comes to, with the server's config."""
+
+    model: str
+    size: str
+    seconds: str
+    num_frames: int
+    seed: int
+    num_inference_steps: int
+    flow_shift: float
+    audio_flow_shift: float
+    pictures: list[str] = Field(description="Which of the variants first_frame and last_frame it has.")
+    notes: list[str]
+
+
+def seconds_of(frames: int) -> str:
+    """Rounded down, so that asking for it again gives the same frames."""
+    return f"{frames * 100 // FPS / 100:g}"
+
+
+class Fault(BaseModel):
+    code: str
+    message: str
+
+
+class Video(Clip):
+    id: str
+    object: Literal["video"] = "video"
+    status: Literal["queued", "in_progress", "completed", "failed"] = "queued"
+    progress: int = 0
+    created_at: int
+    completed_at: int | None = None
+    expires_at: None = None
+    prompt: str
+    remixed_from_video_id: str | None = None
+    error: Fault | None = None
+    previews: int = Field(0, description="While it runs, how often the variant preview has been drawn.")
+
+
+class VideoList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Video]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class Deleted(BaseModel):
+    id: str
+    object: Literal["video.deleted"] = "video.deleted"
+    deleted: Literal[True] = True
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "h3run"
+    defaults: Clip
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]

@@ -1,0 +1,1 @@
+"""`pipeline=serve`: one session, fed from a queue that HTTP fills."""

@@ -1,0 +1,38 @@
+"""The driver. It imports the `serve` extra only once it knows that it will listen."""
+
+import threading
+from pathlib import Path
+
+from components.files import user_path
+from components.hardware import require_hardware
+from components.serving.options import ServerOptions, require_extra
+from components.tracking.progress import Progress
+from pipelines.configuration.settings import Settings
+from pipelines.configuration.typing import typed
+from pipelines.planning.choices import check_backend
+from pipelines.record import Record
+from pipelines.session import Session
+
+DEFAULT_FOLDER = "outputs/server"  # not a new one each time, since a restart must find its jobs
+
+
+def serve(
+    session: Session, settings: Settings, folder: Path, progress: Progress, cancel: threading.Event | None
+) -> Record:
+    """Runs until a signal or `cancel` stops it."""
+    own = {key.removeprefix("pipeline."): v for key, v in settings.values.items() if key.startswith("pipeline.")}
+    options = typed(ServerOptions, own, "pipeline.")
+    folder = folder if settings.run.output_dir else user_path(DEFAULT_FOLDER)
+    kept_models, session.keeps_models = session.keeps_models, True
+    try:
+        if settings.run.dry_run:
+            return session.run(settings, folder, progress, cancel)
+        require_extra()
+        check_backend(settings)
+        require_hardware(settings.hardware, settings.choices["hardware"])
+        settings.logger.check()
+        from pipelines.drivers.serve.worker import work
+
+        return work(session, settings, options, folder, progress, cancel)
+    finally:
+        session.keeps_models = kept_models

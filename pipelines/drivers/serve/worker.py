@@ -1,0 +1,128 @@
+"""Starting up, and then rendering the queue's jobs one at a time."""
+
+import atexit
+import gc
+import re
+import tempfile
+import threading
+import traceback
+from contextlib import closing, suppress
+from pathlib import Path
+
+from components.errors import H3Error
+from components.serving.app import Service, build_app
+from components.serving.listening import answering, open_socket
+from components.serving.meter import Meter
+from components.serving.options import ServerOptions, api_key
+from components.serving.shapes import Fault, Values
+from components.serving.store import Store, Unfinished
+from components.tracking.progress import Progress, open_progress
+from pipelines import run_folder
+from pipelines.configuration.settings import Settings
+from pipelines.drivers.serve.requests import Requests
+from pipelines.drivers.single import run_job
+from pipelines.record import Failure, Record, unstarted
+from pipelines.session import Session
+
+MOST_WARM_UP_STEPS = 8
+_NOT_IN_A_WARM_JOB = ("download", "load", "warm_up", "request", "total")
+
+
+def work(
+    session: Session,
+    settings: Settings,
+    options: ServerOptions,
+    folder: Path,
+    progress: Progress,
+    cancel: threading.Event | None,
+) -> Record:
+    progress.close()  # an idle server needs no heartbeat, but its notes still go there
+    with open_socket(options) as listener, run_folder.claim(folder):
+        progress.note("Starting.")
+        backend = session.engine(settings).backend
+        backend.import_libraries()
+        gc.freeze()  # a collection that walked the libraries would hold up every reply. No model is loaded yet.
+        atexit.register(gc.unfreeze)  # or Triton reports its own objects as leaked
+        requests = Requests(settings, options, folder, backend.device.memory_bytes)
+        store = Store(folder, options.max_queue, progress.warn)
+        service = Service(store, options, requests.check({}), requests.check, requests.public)
+        for own in store.waiting():  # the config may have changed since they were queued
+            with suppress(H3Error):
+                own.job.video = own.job.video.model_copy(update=dict(requests.check(own.values)))
+        worker = _Worker(session, requests, progress)
+        if cancel:
+            threading.Thread(target=_close_on, args=(cancel, store), name="stop", daemon=True).start()
+        with answering(build_app(service, api_key()), listener) as url:
+            progress.note(f"Listening at {url}, with the jobs in {folder}. They wait until the model is warm.")
+            if (warm_up := worker.warm_up(cancel))["error"]:
+                return warm_up
+            service.is_warm = True
+            progress.note(f"Ready at {url}")
+            for own in store.take():
+                store.finish(own, worker.render(own))
+    return unstarted({"kind": "cancelled", "message": "Cancelled."})
+
+
+def _close_on(cancel: threading.Event, store: Store) -> None:
+    cancel.wait()
+    store.close()
+
+
+class _Worker:
+    def __init__(self, session: Session, requests: Requests, progress: Progress) -> None:
+        self._session, self._requests, self._progress = session, requests, progress
+        self._seconds: dict[str, float] = {}  # of each stage in the latest job, and of `denoise` for one step
+        self._warm_up = self._shortened({"prompt_cache": False, "repeats": 1})
+
+    def warm_up(self, cancel: threading.Event | None) -> Record:
+        """The default request at its full size, which settles where the weights stay. It leaves no clip."""
+        try:
+            with tempfile.TemporaryDirectory() as folder, open_progress(self._warm_up.run.progress) as progress:
+                return self._timed(self._session.run(self._warm_up, Path(folder), progress, cancel))
+        finally:
+            self._session.job = None  # or a signal would record a cancellation in a folder that is gone
+
+    def render(self, own: Unfinished) -> Fault | None:
+        try:
+            error = self._run(own)["error"]
+        except H3Error as refusal:
+            error = {"kind": refusal.kind, "message": str(refusal)}
+        except Exception as bug:  # whatever happens to one job, the next must run
+            error = {"kind": "bug", "message": repr(bug), "traceback": traceback.format_exc()}
+        self._session.job = None
+        if error is None:
+            self._progress.note(f"{own.folder.name} is complete.")
+            return None
+        self._progress.warn(f"{own.folder.name}: {error.get('traceback', '')}{error['message']}")
+        return self._for_clients(error)
+
+    def _run(self, own: Unfinished) -> Record:
+        own.clear()
+        steps = {"denoise": self._seconds.get("denoise", 1.0) * own.job.video.num_inference_steps}
+        own.meter = Meter(self._seconds | steps)
+        settings = self._requests.settings(own.values | {"output_dir": str(own.folder)})
+        with closing(Progress(own.meter.observe)) as progress:
+            return self._timed(run_job(self._session, settings, own.folder, progress, own.cancel))
+
+    def _timed(self, record: Record) -> Record:
+        if record["status"] == "ok":
+            self._seconds = {
+                stage: seconds / (record["steps"] or 1) if stage == "denoise" else seconds
+                for stage, seconds in record["seconds"].items()
+                if stage not in _NOT_IN_A_WARM_JOB
+            }
+        return record
+
+    def _shortened(self, values: Values) -> Settings:
+        """A long schedule warms nothing that its first step does not, where the other settings allow a single step."""
+        plan = self._requests.plan(values)
+        if plan.transformer.schedule.steps > MOST_WARM_UP_STEPS:
+            with suppress(H3Error):
+                plan = self._requests.plan(values | {"scheduler.steps": 1})
+        return plan.settings
+
+    def _for_clients(self, error: Failure) -> Fault:
+        if error["kind"] == "bug":
+            return Fault(code="bug", message="The job met a bug. The server's log has the details.")
+        without_command = re.sub(r" To finish the run: .*", "", error["message"], flags=re.DOTALL)
+        return Fault(code=error["kind"], message=self._requests.public(without_command))

@@ -1,0 +1,135 @@
+"""Who may use the server, how much they may send, and where it agrees to listen."""
+
+import http.client
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from starlette.testclient import TestClient
+
+from components.serving import options as server_options
+from components.serving.app import Service, build_app
+from components.serving.guards import without_paths
+from components.serving.options import ServerOptions
+from components.serving.store import Store
+from tests.serving.servers import refusal
+from tests.serving.test_store import CLIP
+from tests.support.runs import ROOT, in_process
+
+
+def client(folder, key=None, **options):
+    """The routes and guards, with no socket and no model."""
+    service = Service(Store(folder, 4, print), ServerOptions(**options), CLIP, lambda values: CLIP, str)
+    return TestClient(build_app(service, key), base_url="http://127.0.0.1:8000")
+
+
+def test_only_its_own_names_and_pages_are_answered(tmp_path):
+    http = client(tmp_path, allowed_hosts=("Studio.example",))
+    for host in ("localhost:9000", "[::1]:8000", "127.0.0.1", "studio.example"):
+        assert http.get("/v1/videos", headers={"host": host, "origin": f"http://{host}"}).status_code == 200
+    for host in ("other.example:8000", "127.0.0.1.example", "localhost.example", "192.0.2.1", ""):
+        assert refusal(http.get("/", headers={"host": host}), 403)["code"] == "foreign_host"
+    for origin in ("http://other.example", "null", "http://127.0.0.1:8001", "http://127.0.0.1:8000.example"):
+        reply = http.post("/v1/videos", data={"prompt": "A cat"}, headers={"origin": origin})
+        assert refusal(reply, 403)["code"] == "foreign_origin"
+    assert list(tmp_path.iterdir()) == []
+    assert (http.get("/health").status_code, http.get("/health").json()) == (503, {"status": "loading"})
+
+
+def test_a_key_is_required_once_it_is_set(tmp_path):
+    http, right = client(tmp_path, key="secret"), {"authorization": "Bearer secret"}
+    video = "/v1/videos/" + http.post("/v1/videos", json={"prompt": "A cat"}, headers=right).json()["id"]
+    calls = [("GET", "/v1/models"), ("GET", "/v1/videos"), ("POST", "/v1/videos"), ("GET", video), ("DELETE", video)]
+    for given in (b"", b"Bearer ", b"Bearer secre", b"Bearer secrets", b"Basic secret", "Bearer é".encode()):
+        for method, path in (*calls, ("GET", f"{video}/content")):
+            refusal(http.request(method, path, headers={b"authorization": given}), 401)
+    assert http.get("/", headers={"host": "192.0.2.1:8000"}).status_code == 200
+
+    cookie = http.get("/v1/models", headers=right).headers["set-cookie"]
+    assert "secret" not in cookie
+    assert refusal(http.get(f"{video}/content"), 404)["code"] == "not_ready"
+    for method, path in calls:
+        refusal(http.request(method, path), 401)
+
+
+def test_an_oversized_upload_is_refused_as_it_arrives(server):
+    large = {"input_reference": bytes(2 << 20)}
+    assert "2 MiB" in refusal(server.http.post("/v1/videos", data={"prompt": "a"}, files=large), 413)["message"]
+
+    opening = b'--a\r\nContent-Disposition: form-data; name="input_reference"; filename="a"\r\n\r\n'
+    for content_type in ("multipart/form-data; boundary=a", "application/json"):
+        connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+        connection.putrequest("POST", "/v1/videos")
+        connection.putheader("content-type", content_type)
+        connection.putheader("transfer-encoding", "chunked")
+        connection.endheaders()
+        for chunk in (opening, bytes(2 << 20)):  # of no stated length, and never ended
+            connection.send(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+        assert connection.getresponse().status == 413
+        connection.close()
+    assert list(server.folder.iterdir()) == []
+
+
+def test_an_id_reaches_nothing_outside_the_store(server):
+    name = server.finished(server.create())["id"]
+    around = f"..%2F{server.folder.name.replace(' ', '%20')}%2F{name}"
+    for given in ("..", "%2e%2e", around, f"{name}%2F..%2F{name}", f"{name}/../{name}", f"{name}%00"):
+        for method, ending in (("GET", ""), ("GET", "/content"), ("DELETE", "")):
+            connection = http.client.HTTPConnection(server.url.removeprefix("http://"))  # which tidies no path
+            connection.request(method, f"/v1/videos/{given}{ending}")
+            assert connection.getresponse().status == 404
+            connection.close()
+    refusal(server.http.get(f"/v1/videos/{name}/content?variant=../result"))
+    refusal(server.http.get("/page/..%2Fapp.py"), 404)
+    assert server.video(name)["status"] == "completed"
+
+
+@pytest.mark.parametrize(
+    ("message", "public"),
+    [
+        ("/my jobs/.v.partial/upload.last_frame is damaged.", "last_frame is damaged."),
+        ("Cannot write /my jobs/v/a.mp4: full.", "Cannot write (a path on the server): full."),
+        ("See '/other/x', or ~/y.", "See '(a path on the server)', or (a path on the server)."),
+        ("org/model takes 16/9, and/or 1 / 2.", "org/model takes 16/9, and/or 1 / 2."),
+    ],
+)
+def test_paths_are_taken_out_of_messages(message, public):
+    assert without_paths(message, [Path("/"), Path("/my jobs")]) == public
+
+
+def test_another_address_needs_a_key(monkeypatch, capsys):
+    monkeypatch.setattr(socket, "create_server", mock.Mock(side_effect=AssertionError("It must not listen.")))
+    monkeypatch.setenv("H3RUN_API_KEY", " ")
+    for host in ("0.0.0.0", "'::'", "studio.example", "''"):
+        assert in_process("pipeline=serve", f"pipeline.host={host}") == 2
+        assert "H3RUN_API_KEY" in capsys.readouterr().err
+    monkeypatch.setenv("H3RUN_API_KEY", "secret")
+    assert in_process("pipeline=serve", "pipeline.host=0.0.0.0", "dry_run=true") == 0
+    assert "denoise" in capsys.readouterr().out
+
+
+def test_it_says_why_it_cannot_start(server, tmp_path, monkeypatch, capsys):
+    taken = f"pipeline.port={server.url.rpartition(':')[2]}"
+    for arguments, code, words in (
+        ([taken, f"output_dir={tmp_path}"], 3, "Choose another pipeline.port"),
+        (["pipeline.port=0", f"output_dir={server.folder}"], 2, "Another run is writing"),
+        (["pipeline.max_queue=0"], 2, "pipeline.max_queue must be"),
+        (["pipeline.port=http"], 2, "pipeline.port='http' is wrong"),
+    ):
+        assert in_process("pipeline=serve", *arguments) == code
+        assert words in capsys.readouterr().err
+    monkeypatch.setattr(server_options, "find_spec", lambda name: None)
+    assert in_process("pipeline=serve") == 3
+    assert "pip install '.[serve]'" in capsys.readouterr().err
+
+
+def test_a_dry_run_needs_neither_the_extra_nor_torch():
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(('fastapi', 'starlette', 'uvicorn', 'torch')));"
+        "from pipelines.command_line import Command; sys.exit(Command(['pipeline=serve', 'dry_run=true']).run())"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
