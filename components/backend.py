@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -13,6 +15,7 @@ from components.h3.attention import AttentionPolicy
 from components.h3.config import PATCH_WIDTH, TransformerConfig
 from components.h3.layout import Floats, Layout
 from components.h3.prompt import PromptTokens
+from components.h3.step_cache import ResidualReuse
 from components.hardware import Device, Holding
 from components.weights.formats.header import Part
 
@@ -84,9 +87,15 @@ class Predictor(Protocol):
 
 
 def forward(
-    predictor: Predictor, video: Array, audio: Array, step: int, after_block: Callable[[], None] = lambda: None
+    predictor: Predictor,
+    video: Array,
+    audio: Array,
+    step: int,
+    after_block: Callable[[], None] = lambda: None,
+    reuse: ResidualReuse | None = None,
 ) -> tuple[Array, Array]:
-    for x in predictor.blocks(predictor.embed(video, audio), step):  # noqa: B007
+    blocks = partial(reuse.blocks, predictor.blocks) if reuse else predictor.blocks
+    for x in blocks(predictor.embed(video, audio), step):  # noqa: B007
         after_block()
     return predictor.heads(x, step)
 
@@ -153,6 +162,9 @@ class Backend(Protocol):
 
     def video_decoder(self, part: Part, holding: Holding) -> VideoDecoder: ...
 
+    def tiny_decoder(self, part: Part) -> VideoDecoder:
+        """TAEH3, which takes the transformer's latents as they are."""
+
     def vision_tower(self, part: Part) -> Callable[[PromptTokens], Seen]:
         """Like the two below, it holds its weights on the device for as long as the function is kept."""
 
@@ -172,7 +184,16 @@ class Backend(Protocol):
     def all_finite(self, values: Array) -> bool:
         """Waits for the values, so it also ends a step."""
 
+    def magnitude(self, values: Array) -> float:
+        """The sum of absolute values, in float32."""
+
+    def awake(self) -> AbstractContextManager[None]:
+        """Inside it, the machine does not go to sleep for being idle."""
+
     def is_out_of_memory(self, error: Exception) -> bool: ...
+
+    def advice_for(self, error: Exception) -> str | None:
+        """The cause and the way out, if it is a known fault of the device rather than a bug."""
 
     def free_unused(self) -> None:
         """Return what the allocators have cached to the system."""

@@ -20,6 +20,10 @@ class ResourceError(H3Error):
     exit_code = 3
 
 
+class DamagedError(ResourceError):
+    """A file in the cache is not as it was written. Whoever reads it makes it again."""
+
+
 class NumericError(H3Error):
     """NaN or Inf in a result."""
 

@@ -18,6 +18,7 @@ import yaml
 from components.errors import RequestError, ResourceError
 
 MAX_JSON_BYTES = 64 << 20
+MAX_YAML_DEPTH, MAX_YAML_VALUES = 32, 20_000
 PARTIAL_SUFFIX = ".partial"
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
@@ -85,12 +86,30 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(read_text(path, MAX_JSON_BYTES), yaml.CSafeLoader)
+        require_modest_yaml(text := read_text(path, MAX_JSON_BYTES), str(path))
+        content = yaml.load(text, yaml.CSafeLoader)
     except yaml.YAMLError as error:
         raise RequestError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
     if not isinstance(content, dict):
         raise RequestError(f"{path} must hold keys and values.")
     return content
+
+
+def require_modest_yaml(text: str | bytes, name: str) -> None:
+    """Counts its values from the parser's events, with aliases expanded, before anything is built from them."""
+    values, opened, anchored = 0, list[tuple[str | None, int]](), dict[str | None, float]()
+    for event in yaml.parse(text, yaml.CSafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            anchored[event.anchor] = MAX_YAML_VALUES  # until it is closed, an alias of it is a loop
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor] = values - before
+        values += int(anchored.get(event.anchor, 1)) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_YAML_DEPTH:
+            raise RequestError(f"{name} is nested more than {MAX_YAML_DEPTH} deep. Check that it is the right file.")
+        if values > MAX_YAML_VALUES:
+            raise RequestError(f"{name} has more than {MAX_YAML_VALUES:,} values, counting its aliases. Shorten it.")
 
 
 def sha256(path: Path) -> str:
@@ -113,7 +132,7 @@ def atomic(path: Path, failure: type[ResourceError] = ResourceError) -> Iterator
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
-        for written in partial.iterdir() if partial.is_dir() else [partial]:
+        for written in filter(Path.is_file, partial.rglob("*")) if partial.is_dir() else [partial]:
             with written.open("rb") as file:
                 os.fsync(file.fileno())
         partial.replace(path)
@@ -172,6 +191,10 @@ def read_ahead(paths: Iterable[Path]) -> threading.Thread:
 def free_bytes(path: Path) -> int:
     """Free space on the disk that holds `path`, which need not exist yet."""
     return shutil.disk_usage(nearest_existing(path)).free
+
+
+def on_one_disk(first: Path, second: Path) -> bool:
+    return nearest_existing(first).stat().st_dev == nearest_existing(second).stat().st_dev
 
 
 def nearest_existing(path: Path) -> Path:

@@ -52,7 +52,7 @@ class TransformerSize:
         weights, streamed = self.stored_bytes + self.branch_bytes, self._unit(SHARED_UNIT) + LAYERS_IN_FLIGHT * block
         return Footprint(0, "transformer", weights, streamed, host=1.4 * block + 4 * self._table, handed_on=True)
 
-    def denoising(self, rows: int) -> Footprint:
+    def denoising(self, rows: int, keeps_residuals: bool = False) -> Footprint:
         config, hardware = self.config, self.hardware
         if hardware.backend == "mlx":
             quantized, on_metal = self.bits_per_weight is not None, hardware.device == "metal"
@@ -61,6 +61,7 @@ class TransformerSize:
             widest = max(6 * config.inner + 2 * config.hidden, 3 * config.ffn + 3 * config.hidden)
             activations = rows * widest * hardware.item_bytes
             activations += min(activations, SCRATCH_BYTES)
+        activations += 4 * rows * config.hidden * hardware.item_bytes * keeps_residuals
         return Footprint(activations + self._table, host=self._table)
 
     @property
@@ -106,6 +107,10 @@ def decoding_video(hardware: Hardware, weights: int, geometry: Geometry) -> Foot
         chunk = 4 * WINDOW_LATENTS * 3 * 4 * pixels
         working = batch_rows * width * (16 * item + 12) + 2.5 * chunk
     return Footprint(working, "vae", weights * item, LAYERS_IN_FLIGHT * weights * item / VAE_LAYERS)
+
+
+def decoding_tiny(geometry: Geometry) -> Footprint:
+    return Footprint(mlx.tiny_decoder_bytes(geometry))
 
 
 def output_bytes(geometry: Geometry) -> int:

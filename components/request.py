@@ -3,18 +3,20 @@
 import hashlib
 import math
 import re
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from components.errors import RequestError
-from components.files import read_text, user_path
+from components.files import file_state, read_text, user_path
 from components.h3.geometry import FPS, MAX_ASPECT, Geometry, canvas_for, nearest_side, round_up_frames
 from components.h3.layout import Given
-from components.media.pictures import Picture, fit_picture, load_picture
+from components.media.pictures import Fit, Picture, fit_picture, load_picture
 from components.weights.model import ModelSettings
 
 Anchor = Literal["first", "last"]
@@ -33,6 +35,13 @@ _OPENINGS = {
     ("first", "last"): _ALIGNMENT + "Picture 1 (from Shot 1) aligns with the 0.00-second mark of the target video; "
     "Picture 2 (from Shot {shot}) aligns with the {end:.2f}-second mark of the target video.",
 }
+# One of those lines as people retype it, or as it was for another length or other pictures.
+_ANY_OPENING = re.compile(
+    r"(?:for\s+the\s+target\s+video,?\s+at\b.{0,120}?\bfully\s+referenced"
+    r"|how\s+the\s+reference\s+pictures?\s+aligns?\s+with\s+the\s+target\s+video"
+    r"(?:.{0,120}?\bmark\s+of\s+the\s+target\s+video(?=\s*;)){0,8}.{0,120}?\bmark\s+of\s+the\s+target\s+video)\.?\s*",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,7 @@ class RequestSettings:
         for first, second in (("prompt", "prompt_file"), ("frames", "duration")):
             if None not in (getattr(self, first), getattr(self, second)):
                 raise RequestError(f"Give {first} or {second}, not both.")
-        if None not in (self.width, self.height, self.aspect_ratio):
+        if None not in (self.width, self.height, self.aspect_ratio) and self.aspect_ratio != "auto":
             raise RequestError("Give at most two of width, height and aspect_ratio.")
         if self.duration is not None and not 0 < self.duration < math.inf:
             raise RequestError(f"duration must be a positive number of seconds, not {self.duration}.")
@@ -92,27 +101,54 @@ class Request:
 
 def resolve_request(asked: RequestSettings, model: ModelSettings, canvas_limit: tuple[int, int] | None) -> Request:
     paths: dict[Anchor, str | None] = {"first": asked.first_frame, "last": asked.last_frame}
-    pictures = {anchor: load_picture(user_path(path)) for anchor, path in paths.items() if path}
-    warnings = [warning for picture in pictures.values() for warning in picture.warnings]
-    notes = []
-
+    files = tuple((anchor, user_path(path), _state(user_path(path))) for anchor, path in paths.items() if path)
     default_canvas = min((model.width, model.height), canvas_limit or (model.width, model.height), key=math.prod)
     wanted_frames = asked.frames if asked.duration is None else math.ceil(round(min(asked.duration, 1e6) * FPS, 6))
     frames = round_up_frames(model.frames if wanted_frames is None else wanted_frames)
-    geometry = Geometry(*_canvas(asked, next(iter(pictures.values()), None), default_canvas), frames)
-    if wanted_frames not in (None, frames):
-        notes.append(f"Rounded up to {frames} frames ({frames / FPS:.2f} s): the model makes 17n+5 frames.")
-    warnings += _untrained_sizes(geometry, model)
+    on_canvas = _on_canvas(replace(asked, prompt=None, prompt_file=None, seed=0), files, default_canvas, frames)
 
-    keyframes = []
-    for anchor, picture in pictures.items():
+    notes = list(on_canvas.notes)
+    if wanted_frames not in (None, frames):
+        notes.insert(0, f"Rounded up to {frames} frames ({frames / FPS:.2f} s): the model makes 17n+5 frames.")
+    prompt = _prompt(asked, model, tuple(keyframe.anchor for keyframe in on_canvas.keyframes), frames)
+    if asked.prompt is None and asked.prompt_file is None:
+        notes.append(f"No prompt was given, so the model's sample is used: {prompt}")
+    warnings = (*on_canvas.warnings, *_untrained_sizes(on_canvas.geometry, model))
+    return replace(on_canvas, prompt=prompt, seed=asked.seed, notes=tuple(notes), warnings=warnings)
+
+
+def is_made_from(saved: Path, original: Path, fit: Fit) -> bool:
+    """Whether a run's picture is what `original` still gives."""
+    try:
+        small = load_picture(saved).image
+        return np.array_equal(fit_picture(load_picture(original).image, *small.size, fit)[0], np.array(small))
+    except RequestError:
+        return False
+
+
+@lru_cache(maxsize=16)  # a sweep asks for the same photo in every job
+def _on_canvas(
+    asked: RequestSettings, files: tuple[tuple[Anchor, Path, object], ...], default: tuple[int, int], frames: int
+) -> Request:
+    pictures = {anchor: load_picture(path) for anchor, path, _ in files}
+    geometry = Geometry(*_canvas(asked, next(iter(pictures.values()), None), default), frames)
+    keyframes, notes, warnings = [], [], [warning for picture in pictures.values() for warning in picture.warnings]
+    for (anchor, path, _), picture in zip(files, pictures.values(), strict=True):
         pixels, change = fit_picture(picture.image, geometry.width, geometry.height, asked.fit)
         keyframes.append(Keyframe(anchor, pixels))
         notes += [f"{anchor}_frame: {change}"] if change else []
-    prompt = _prompt(asked, model, tuple(pictures), frames)
-    if asked.prompt is None and asked.prompt_file is None:
-        notes.append(f"No prompt was given, so the model's sample is used: {prompt}")
-    return Request(prompt, tuple(keyframes), geometry, asked.seed, tuple(notes), tuple(warnings))
+        if picture.image.size != (geometry.width, geometry.height) and (path.parent / ".hydra").is_dir():
+            warnings.append(
+                f"{path} is an earlier run's copy at {picture.image.width}x{picture.image.height}, and is resized. "
+                f"If its original has moved or changed, give that as {anchor}_frame."
+            )
+    return Request("", tuple(keyframes), geometry, 0, tuple(notes), tuple(warnings))
+
+
+def _state(path: Path) -> object:
+    with suppress(OSError):  # loading it names the fault
+        return file_state(path)
+    return None
 
 
 def _prompt(asked: RequestSettings, model: ModelSettings, anchors: tuple[Anchor, ...], frames: int) -> str:
@@ -127,13 +163,18 @@ def _prompt(asked: RequestSettings, model: ModelSettings, anchors: tuple[Anchor,
         return prompt
     last_shot = max(map(int, re.findall(r"\[Shot (\d{1,3})\]", prompt)), default=1)
     opening = _OPENINGS[anchors].format(shot=last_shot, end=frames / FPS)
-    return prompt if prompt.startswith(opening) else f"{opening}\n\n{prompt}"
+    return prompt if prompt.startswith(opening) and len(_ANY_OPENING.findall(prompt)) == 1 else _opened(opening, prompt)
+
+
+def _opened(opening: str, prompt: str) -> str:
+    rest = _ANY_OPENING.sub("", prompt).strip()
+    return f"{opening}\n\n{rest if _ANY_OPENING.search(prompt) else prompt}"
 
 
 def _canvas(asked: RequestSettings, picture: Picture | None, default: tuple[int, int]) -> tuple[int, int]:
     if asked.width is not None and asked.height is not None:
         return asked.width, asked.height
-    if asked.aspect_ratio is not None:
+    if asked.aspect_ratio is not None and asked.aspect_ratio != "auto":
         aspect = _parse_aspect(asked.aspect_ratio)
     else:
         width, height = picture.image.size if picture else default

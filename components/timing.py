@@ -69,7 +69,7 @@ def _block_seconds(backend: Backend, weight_format: WeightFormat, policy: Attent
         return torch.randn(shape, generator=generator)
 
     def unit(name: str) -> Weights:
-        weights = {}
+        weights: Weights = {}
         for own, shape in config.unit_shapes(name).items():
             if is_matrix(own):
                 rows = weight_format.pack(noise(DISTINCT_ROWS, shape[1]) / shape[1] ** 0.5)

@@ -6,6 +6,8 @@ defaults:
   - quantization: none
   - scheduler: auto
   - vsa: auto
+  - step_cache: none
+  - decoder: full
   - pipeline: generate
   - logger: local
   - hardware: cpu
@@ -25,12 +27,17 @@ aspect_ratio: null
 frames: null
 duration: null
 seed: 0
+extra_adapters: []
 
 output_dir: null
+name: null
+requests: null
 cache_dir: null
+cache_limit_gib: null
 replay: null
 dry_run: false
 progress: bar
+preview: false
 repeats: 1
 reference: false
 weight_cache: true

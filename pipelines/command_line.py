@@ -8,21 +8,20 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
 from components.errors import H3Error
 from components.files import discard_partial_files
 from components.tracking.progress import open_progress
 from pipelines.cancellation import Cancelled, cancel_on_signals
 from pipelines.configuration.arguments import parse_arguments
 from pipelines.configuration.composer import Composer
+from pipelines.configuration.job_list import is_sweep
 from pipelines.configuration.saved import with_replay
 from pipelines.drivers.single import drive
 from pipelines.drivers.sweep import run_sweep
 from pipelines.record import Record, unstarted
 from pipelines.run_folder import chosen_folder
 from pipelines.session import Session
-from pipelines.terminal import print_failure, print_help, print_summary
+from pipelines.terminal import print_about, print_config, print_failure, print_summary
 
 _EXIT_CODES = {kind.kind: kind.exit_code for kind in H3Error.__subclasses__()}
 _QUIET_LIBRARIES = {
@@ -61,16 +60,17 @@ class Command:
 
     def _carry_out(self) -> Record | None:
         arguments = parse_arguments(self.argv)
-        composer = Composer(arguments.config_dir)
-        if arguments.help:
-            print_help(composer)
+        flags, composer = arguments.flags, Composer(arguments.config_dir, arguments.overrides)
+        if flags.help or flags.version or flags.shell_completion:
+            print_about(composer, arguments)
             return None
         overrides = with_replay(arguments.overrides, composer)
-        if arguments.show_config:
-            print(yaml.safe_dump(composer.settings(overrides).values, sort_keys=False, allow_unicode=True), end="")
+        if flags.cfg or flags.info:
+            print_config(composer, flags, overrides)
             return None
-        if arguments.multirun:
+        if flags.multirun or is_sweep(composer, overrides):
             self.session.keeps_models = True
+            overrides = with_replay(arguments.as_overrides(multirun=True), composer)
             return run_sweep(self.session, composer, overrides, self._note_sweep)
         settings = composer.settings(overrides)
         self.as_json = settings.run.progress == "json"

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from components.annotations import fits, hints, name_of, type_of_part
 from components.errors import RequestError
 from components.footprint import Footprint
+from components.request import Request
 from components.weights.model import PartName
 from pipelines.record import Record, Reported
 
@@ -22,7 +23,7 @@ class Declared:
     """Decorates a stage's function with what planning must know of it."""
 
     files: tuple[PartName | Literal["transformer"], ...] = ()
-    picture_files: tuple[PartName, ...] = ()  # needed only with pictures
+    files_for: Callable[[Any, Request], tuple[PartName, ...]] = lambda settings, request: ()  # needed only for some
     memory: Callable[[Any], Footprint] = lambda plan: Footprint()  # of the job's Plan, which is made from these
     once: bool = False  # a process does it once, so it is no part of a request's time
     writes: bool = False  # into a run's folder

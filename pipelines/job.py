@@ -24,6 +24,7 @@ class Job:
     backend: Backend | None = None  # once its stages have started
     finishes_in_place: bool = False
     owns_folder: bool = False
+    has_saved: bool = False
     wants_result: bool = False  # in a folder that it does not own, if that is free
 
     @property
@@ -40,13 +41,14 @@ class Job:
         self.check_folder(request)  # another run may have finished there while this one was planning
         if not self.finishes_in_place:
             save_config(self.folder, self.settings, request, {"identity": identify(self.settings, request)})
-        self.owns_folder = True
+        self.owns_folder, self.log.finishing_command = True, run_folder.finishing_command(self.settings, self.folder)
 
     def conclude(self, status: Status, error: Failure | None = None) -> Record:
         """A refusal leaves no folder behind unless one was asked for, and never touches another run's result."""
         record = self.log.record(status, error)
         if self.owns_folder or (self.wants_result and self._folder_is_free()):
             run_folder.save_result(self.folder, record, self.log.warn)
+            self.has_saved = True
         return record
 
     def cancelled(self) -> Record:
@@ -63,13 +65,23 @@ class Job:
                 "hardware.placement=streamed or a smaller canvas."
             )
             return {"kind": "resource", "message": message + self._way_to_finish()}
+        if self.backend and (advice := self.backend.advice_for(error)):
+            return {"kind": "resource", "message": advice + self._way_to_finish()}
         message = f"{type(error).__name__}: {error}{self._way_to_finish()}"
         return {"kind": "bug", "message": message, "traceback": "".join(traceback.format_exception(error))}
 
     def _way_to_finish(self) -> str:
-        if self.owns_folder and (self.folder / run_folder.LATENTS).exists() and not run_folder.is_finished(self.folder):
-            command = run_folder.finishing_command(self.folder, self.settings.config_dir)
-            return f" The latents are saved. To finish the run: {command}"
+        if not self.owns_folder or run_folder.is_finished(self.folder):
+            return ""
+        if (self.folder / run_folder.LATENTS).exists():
+            return f" The latents are saved. To finish the run: {self.log.finishing_command}"
+        if done := self.log.record("failed").get("saved_steps"):
+            again = (
+                f"pipeline={self.settings.choices['pipeline']}",
+                f"replay={self.folder}",
+                f"output_dir={self.folder}",
+            )
+            return f" {done} steps are saved. To finish the run: {run_folder.command(self.settings, *again)}"
         return ""
 
     def _folder_is_free(self) -> bool:

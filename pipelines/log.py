@@ -22,6 +22,7 @@ class Log:
     def __init__(self, folder: Path, progress: Progress, cancel: threading.Event | None = None) -> None:
         self.folder, self.progress, self._cancel = folder, progress, cancel
         self.current_stage: str | None = None
+        self.finishing_command = ""  # for a message, once the latents are saved
         self._facts: Record = {"video_path": None, "prompt": None, "seed": None, "width": None, "height": None}
         self._facts |= {"frames": None, "steps": None, "sigmas": None, "weight_cache": None, "kernels": None}
         self._facts |= {"adapters": [], "metrics": {}, "notes": [], "warnings": [], "stage_memory_bytes": {}}
@@ -106,7 +107,7 @@ class Log:
         if repeats := self._facts.get("repeats"):
             seconds["request"] = repeats["seconds"]["request"]["median"]
         steps, denoise, stages = (
-            self._facts["steps"],
+            len(self._facts.get("step_seconds", ())),
             seconds.get("denoise"),
             self._facts["stage_memory_bytes"].values(),
         )

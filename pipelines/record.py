@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Generic, Literal, NotRequired, TypedDict, TypeVar
 
 from components.weights.adapters.report import AdapterReport
+from components.weights.cache.upkeep import Listed
 
 SCHEMA = 1
 
@@ -49,6 +50,8 @@ class Record(TypedDict, total=False):
     width: int | None
     height: int | None
     frames: int | None
+    name: str | None
+    swept: dict[str, object]
     choices: dict[str, str | None]
     overrides: list[str]
     settings: dict[str, object]
@@ -66,7 +69,10 @@ class Record(TypedDict, total=False):
     weight_cache: CacheUse | None
     prompt_cache: CacheUse
     keyframe_modulation: dict[str, str | float]
+    contents: dict[str, str]
     rows: int
+    skipped_steps: list[int]
+    saved_steps: int
     kernels: dict[str, str] | None
     exact_share: float | None
     audio_gain: float
@@ -87,7 +93,7 @@ class Record(TypedDict, total=False):
     jobs: list["Record"]
     summary_path: str
     report_path: str
-    entries: list[dict[str, str | int]]
+    entries: list[Listed]
     findings: list[Finding]
 
 

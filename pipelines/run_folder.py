@@ -6,7 +6,7 @@ import shlex
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
@@ -17,10 +17,10 @@ from components.footprint import output_bytes
 from components.h3.geometry import Geometry
 from pipelines.configuration.identity import difference
 from pipelines.configuration.saved import saved_about
-from pipelines.configuration.settings import Tree
+from pipelines.configuration.settings import Settings, Tree
 from pipelines.record import Record
 
-RESULT, VIDEO, LATENTS = "result.json", "video.mp4", "latents.safetensors"
+RESULT, VIDEO, LATENTS, PREVIEW = "result.json", "video.mp4", "latents.safetensors", "preview.png"
 _PARTIAL = f".*.????????{PARTIAL_SUFFIX}"
 
 
@@ -51,7 +51,7 @@ def holds_work(folder: Path) -> bool:
     """Whether it has a clip or latents, or files under our names that are not ours."""
     if any((folder / name).exists() for name in (VIDEO, LATENTS)):
         return True
-    pictures = any((folder / name).exists() for name in ("first_frame.png", "last_frame.png"))
+    pictures = any((folder / name).exists() for name in ("first_frame.png", "last_frame.png", PREVIEW))
     foreign_result = (folder / RESULT).exists() and "schema" not in read_result(folder)
     return (pictures or foreign_result) and saved_about(folder) is None
 
@@ -96,13 +96,27 @@ def claim(folder: Path, wait: bool = False) -> Iterator[None]:
         os.close(descriptor)
 
 
+def make_folders(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        try:
+            folder.mkdir(exist_ok=True)
+        except OSError as error:
+            raise ResourceError(f"Cannot use {folder}: {error.strerror}. Choose another output_dir.") from error
+
+
 def program() -> str:
     """How the user starts this program, for commands that we print."""
     return f"python {shlex.quote(sys.argv[0])}" if Path(sys.argv[0]).name == "run.py" else "h3run"
 
 
-def finishing_command(folder: Path, config_dir: str | None, saved_in: Path | None = None) -> str:
-    words = ["pipeline=decode", f"output_dir={folder}"]
-    words += [f"replay={saved_in}"] if saved_in else []
-    words += ["--config-dir", config_dir] if config_dir else []
-    return f"{program()} {shlex.join(words)}"
+def command(settings: Settings, *words: str) -> str:
+    """With whatever else it takes to find the job's options and cache."""
+    more = [f"cache_dir={settings.run.cache.folder}"] if settings.run.cache_dir else []
+    more += ["--config-dir", settings.config_dir] if settings.config_dir else []
+    return f"{program()} {shlex.join([*words, *more, *settings.search_path])}"
+
+
+def finishing_command(settings: Settings, folder: Path) -> str:
+    draft = [f"decoder={settings.choices['decoder']}"] if settings.decoder else []
+    draft += [f"decoder.path={user_path(settings.decoder.path)}"] if settings.decoder and settings.decoder.path else []
+    return command(settings, "pipeline=decode", f"output_dir={folder}", *draft)

@@ -8,6 +8,7 @@ from pathlib import Path
 from components.hardware import require_hardware
 from components.request import Request, resolve_request
 from components.tracking.progress import Progress
+from components.weights.cache.digests import changed_since
 from components.weights.inventory import Inventory
 from components.weights.sources.location import outages_noted
 from pipelines import run_folder
@@ -34,6 +35,7 @@ class Session:
     def __init__(self, keeps_models: bool = True) -> None:
         self.keeps_models = keeps_models
         self.job: Job | None = None
+        self.jobs_to_come = 1  # whose outputs the cache must leave room for
         self._engine: Engine | None = None
         self._inventories: dict[str, Inventory] = {}
 
@@ -44,10 +46,12 @@ class Session:
         progress: Progress,
         cancel: threading.Event | None = None,
         refused: Status = "failed",
+        facts: Record | None = None,
     ) -> Record:
         """The record, of a failure too. Only a signal's cancellation is raised, once it is recorded."""
         job = self.job = Job(settings, Log(folder, progress, cancel))
         job.log.add({"choices": settings.choices, "overrides": settings.overrides, "settings": settings.values})
+        job.log.add({"name": settings.run.name, **(facts or {})})
         keep = self.keeps_models or settings.run.keep_loaded
         with job.held:
             try:
@@ -72,11 +76,13 @@ class Session:
             self._engine.unload()
 
     def plan(self, settings: Settings, request: Request, graph: Graph, offline: bool) -> Plan:
-        cache = settings.run.cache
-        key = repr((settings.model, settings.adapters, cache, offline, Path.cwd()))
+        opened = settings.model, settings.adapters, settings.run.cache, offline, settings.quantization.text_encoder
+        key = repr((opened, Path.cwd()))
         if key not in self._inventories or self._inventories[key].changed_files():
-            self._inventories[key] = Inventory(settings.model, settings.adapters, cache, offline)
-        return make_plan(settings, request, self._inventories[key], graph.declared)
+            self._inventories[key] = Inventory(*opened)
+        return replace(
+            make_plan(settings, request, self._inventories[key], graph.declared), jobs_to_come=self.jobs_to_come
+        )
 
     def engine(self, settings: Settings) -> Engine:
         hardware = replace(settings.hardware, placement="auto")
@@ -121,7 +127,9 @@ class Session:
         if writes:
             job.claim_folder(request)
         job.backend = engine.backend
-        with outages_noted(log.warn):
+        with log.loading():
+            log.add({"contents": plan.contents()})
+        with outages_noted(log.warn), engine.backend.awake():
             _run_requests(graph, plan, engine, log, settings.run.repeats if writes and plan.denoising else 1)
         return "ok"
 
@@ -141,7 +149,9 @@ def _resolve_request(job: Job, graph: Graph) -> Request:
     log.add({"prompt": request.prompt, "width": geometry.width, "height": geometry.height, "frames": geometry.frames})
     for note in request.notes if any("text" in own.files for own in graph.declared) else ():
         log.note(note)
-    for warning in request.warnings:
+    recorded = run_folder.read_result(Path(settings.run.replay)).get("contents", {}) if settings.run.replay else {}
+    changed = changed_since(recorded, settings.run.cache)
+    for warning in (*request.warnings, *(f"{file} has changed since the run that is replayed." for file in changed)):
         log.warn(warning)
     return request
 

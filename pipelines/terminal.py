@@ -1,9 +1,17 @@
 """What the command line prints: help, progress, a summary and errors."""
 
+import re
 import sys
+from argparse import Namespace
 
+import yaml
+
+from components.errors import RequestError
 from components.files import format_bytes
+from components.tracking.versions import versions
+from pipelines.configuration.arguments import Arguments
 from pipelines.configuration.composer import Composer
+from pipelines.configuration.hydra_internals import CONFIG_NAME, application
 from pipelines.configuration.overrides import GROUPS
 from pipelines.record import Failure, Record
 from pipelines.run_folder import program
@@ -36,20 +44,39 @@ Settings:
   output_dir, cache_dir, replay     replay=<a run's folder> runs it again
   pipeline=doctor                   try this machine before any download
   dry_run, progress                 print the plan only; bar or json
-  repeats, reference                timed repeats; distance from the exact run
+  repeats, reference, preview       timed repeats; distance from the exact run; preview.png
+  requests                          a CSV or JSONL file with one job a row
 
 Flags:
   -m, --multirun      sweep over comma-separated values
-  --cfg job           print every setting, and stop
+  --cfg job           print every setting, and stop; also -p, --resolve, --info, -sc, --version
   --config-dir DIR    also read options from DIR
   --adapter-path, --lora-path, --adapter-strength    aliases of adapter.*
 
 docs/reference.md lists every key and result field."""
 
 
-def print_help(composer: Composer) -> None:
-    groups = "\n".join(f"  {group:<13} {', '.join(composer.options(group))}" for group in GROUPS)
-    print(_HELP.format(program=program(), groups=groups))
+def print_about(composer: Composer, arguments: Arguments) -> None:
+    if arguments.flags.version:
+        print(f"h3run {versions().get('h3run', '(not installed)')}")
+    elif arguments.flags.help:
+        groups = "\n".join(f"  {group:<13} {', '.join(composer.options(group))}" for group in GROUPS)
+        print(_HELP.format(program=program(), groups=groups))
+    elif re.fullmatch(r"(install|uninstall|query)=(bash|zsh|fish)", " ".join(arguments.words)):
+        application(composer.loader).shell_completion(CONFIG_NAME, arguments.words)
+    else:
+        raise RequestError(f'For bash, zsh or fish, write for example: eval "$({program()} -sc install=bash)"')
+
+
+def print_config(composer: Composer, flags: Namespace, overrides: list[str]) -> None:
+    values, hydra = composer.settings(overrides).values, application(composer.loader)
+    overrides = [override for override in overrides if not override.startswith("~")]
+    if flags.info:
+        hydra.show_info(flags.info, CONFIG_NAME, overrides)
+    elif (flags.cfg, flags.package, flags.resolve) == ("job", None, False):
+        print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
+    else:
+        hydra.show_cfg(CONFIG_NAME, overrides, flags.cfg, flags.package, flags.resolve)
 
 
 def print_summary(record: Record) -> None:

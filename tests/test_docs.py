@@ -36,11 +36,13 @@ def as_a_user(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))  # a sweep extends it
     monkeypatch.setattr(command_line, "cancel_on_signals", lambda last_words: None)
-    Path("bundled").symlink_to(ROOT / "bundled")
+    Path("bundled").mkdir()
+    Path("bundled/sample.png").symlink_to(ROOT / "bundled/sample.png")
+    header, *_, last = (ROOT / "bundled/requests.csv").read_text().splitlines()  # one row, to keep the suite short
+    Path("bundled/requests.csv").write_text(f"{header}\n{last}\n")
     Image.open(ROOT / "bundled/sample.png").convert("RGB").save("photo.jpg")
     Path("prompt.txt").write_text("A ball bouncing\n")
     released_file("lightx2v_minimax_h3_fl2v_turbo_4step_v1.0_768p_bf16", tmp_path).rename("style.safetensors")
-    released_file("fastvideo_fasth3_8step_v2_pruned_int8_convrot", tmp_path)
 
     def run(line):
         words = shlex.split(line, comments=True)

@@ -24,10 +24,17 @@ class Step:
     clean: Streams  # where the model expects the rows to end
 
 
-def sample(forward: Forward, rows: Streams, schedule: Schedule, draw_noise: Callable[[], Streams]) -> Iterator[Step]:
-    """One forward a step gives both streams' velocities, which point at the data. Each has its own sigmas."""
+def sample(
+    forward: Forward, rows: Streams, schedule: Schedule, draw_noise: Callable[[], Streams], start: int = 0
+) -> Iterator[Step]:
+    """One forward a step gives both streams' velocities, which point at the data. Each has its own sigmas.
+
+    With `start`, `rows` are those that the step before it gave.
+    """
+    for _ in range(start if schedule.renoise else 0):
+        draw_noise()
     sigmas = list(zip(schedule.video_sigmas, schedule.audio_sigmas, strict=True))
-    for index in range(schedule.steps):
+    for index in range(start, schedule.steps):
         now, following, velocities = sigmas[index], sigmas[index + 1], forward(rows.video, rows.audio, index)
         clean = Streams(*(rows[i] + now[i] * velocities[i] for i in range(2)))
         if schedule.renoise:

@@ -103,6 +103,9 @@ class MlxBackend:
     def all_finite(self, values: mx.array) -> bool:
         return all_finite(values)
 
+    def magnitude(self, values: mx.array) -> float:
+        return float(mx.abs(values).astype(mx.float32).sum())
+
     def is_out_of_memory(self, error: Exception) -> bool:
         if isinstance(error, RuntimeError):
             return any(mark in str(error) for mark in OUT_OF_MEMORY_MARKS)

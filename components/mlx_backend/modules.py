@@ -17,6 +17,8 @@ from components.tracking.memory import trim_heap
 from components.weights.formats.header import Part
 from components.weights.formats.part_reader import read_weights
 from components.weights.formats.part_reader import require as require
+from components.weights.formats.reader import Sealed, read_tensor
+from components.weights.formats.stored_formats import AFFINE_GROUP, Affine, Piece
 
 Loaded = TypeVar("Loaded", bound=Module)
 TRIM_FROM_WEIGHTS = 1 << 21  # beside reading this much, a trim is quick
@@ -48,6 +50,10 @@ def released_shapes(module: Module, prefix: str) -> dict[str, Shape]:
 def read_array(part: Part, name: str, dtype: mx.Dtype) -> mx.array:
     if prod(part.tensors[name].shape) >= TRIM_FROM_WEIGHTS:
         trim_heap()
+    match part.tensors[name]:
+        case Piece(Sealed() as codes, _, Affine(bits, scales, biases)):  # our own cache's, in MLX's own form
+            words, scale, bias = (from_torch(read_tensor(stored)) for stored in (codes, scales, biases))
+            return evaluated(mx.dequantize(words, scale.astype(dtype), bias.astype(dtype), AFFINE_GROUP, bits))
     array = from_torch(read_weights(part, [name], dtype_of=lambda _: getattr(torch, dtype_name(dtype)))[name])
     return evaluated(mx.contiguous(mx.moveaxis(array, 1, 4)) if array.ndim == 5 else array)
 

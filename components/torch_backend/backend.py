@@ -1,6 +1,7 @@
 """The PyTorch back end."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -70,6 +71,11 @@ class TorchBackend:
 
         return VideoDecoder(part, self.target, self.decoder_dtype, holding, self.operations)
 
+    def tiny_decoder(self, part: Part) -> backend.VideoDecoder:
+        from components.torch_backend.tiny_decoder import TinyVideoDecoder
+
+        return TinyVideoDecoder(part, self.target, self.decoder_dtype == torch.float16)
+
     def vision_tower(self, part: Part) -> Callable[[PromptTokens], backend.Seen]:
         from components.torch_backend.text_encoder import VisionTower
 
@@ -93,6 +99,15 @@ class TorchBackend:
 
     def all_finite(self, values: Tensor) -> bool:
         return bool(values.isfinite().all())
+
+    def magnitude(self, values: Tensor) -> float:
+        return float(values.abs().sum(dtype=torch.float32))
+
+    def awake(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def advice_for(self, error: Exception) -> str | None:
+        return None
 
     def is_out_of_memory(self, error: Exception) -> bool:
         # The CPU allocator and pinning raise a plain RuntimeError.

@@ -15,7 +15,7 @@ from components.tracking.terminal import ForgivingStream, printable
 HEARTBEAT_SECONDS = 2.0
 PLAIN_LINE_SECONDS = 3.0
 
-EventKind = Literal["stage", "progress", "note", "warning", "heartbeat"]
+EventKind = Literal["stage", "progress", "preview", "note", "warning", "heartbeat"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Event:
     total: int | None
     message: str | None
     elapsed: float
+    remaining: float | None  # seconds of this stage, at the pace so far
 
 
 Observer = Callable[[Event], object]
@@ -41,6 +42,7 @@ class Progress:
         self._done: int | None = None
         self._total: int | None = None
         self._shown_percent: int | None = None
+        self._first_count = self._last_count = (0, 0.0)  # done, and when
         self._lock = threading.RLock()  # re-entrant, because a signal handler may report too
         self._closed = threading.Event()
         if observers:
@@ -54,12 +56,20 @@ class Progress:
     def advance(self, done: int, total: int) -> None:
         """Within the current stage, in any unit."""
         with self._lock:
+            self._last_count = done, time.monotonic()
+            if self._done is None or done < self._done or total != self._total:
+                self._first_count = self._last_count
             self._done, self._total = int(done), int(total)
             # Byte counts arrive by the thousand.
             percent = 100 * done // total if total else 0
             if percent != self._shown_percent:
                 self._shown_percent = percent
                 self._emit("progress")
+
+    def preview(self, done: int, total: int, path: str) -> None:
+        with self._lock:
+            self.advance(done, total)
+            self._emit("preview", path)
 
     def note(self, message: str) -> None:
         self._emit("note", message)
@@ -81,7 +91,13 @@ class Progress:
         with self._lock:
             elapsed = round(time.monotonic() - self._started, 3)
             for observer in self._observers:
-                observer(Event(kind, self._stage, self._done, self._total, message, elapsed))
+                observer(Event(kind, self._stage, self._done, self._total, message, elapsed, self._remaining()))
+
+    def _remaining(self) -> float | None:
+        (first, since), (done, when) = self._first_count, self._last_count
+        if self._total is None or done == first:
+            return None
+        return round(max(0.0, (self._total - done) * (when - since) / (done - first) - (time.monotonic() - when)), 1)
 
 
 @contextmanager
@@ -108,7 +124,9 @@ class _PlainLines:
         self._last_line_at = 0.0
 
     def show(self, event: Event) -> None:
-        is_routine = event.event == "heartbeat" or (event.event == "progress" and event.done != event.total)
+        is_routine = event.event in ("heartbeat", "preview") or (
+            event.event == "progress" and event.done != event.total
+        )
         if is_routine and event.elapsed - self._last_line_at < PLAIN_LINE_SECONDS:
             return
         self._last_line_at = event.elapsed
@@ -142,7 +160,7 @@ class _Bar:
             self.finish_stage()
             self._bar.add_task(printable(event.stage or ""), total=None)
             self._bar.start()
-        elif event.message is not None:
+        elif event.event in ("note", "warning"):
             style = "yellow" if event.event == "warning" else None
             self._bar.console.print(_describe(event), style=style, soft_wrap=True)
         elif event.total:
@@ -156,15 +174,26 @@ class _Bar:
             self._bar.console.print(f"{task.description:<17} {task.elapsed:6.1f} s", style="dim")
 
 
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 100
+        else f"{seconds / 60:.0f} min"
+        if seconds < 6000
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
 def _can_redraw(stream: ForgivingStream) -> bool:
     return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
 
 
 def _describe(event: Event) -> str:
-    if event.message is not None:
+    if event.message is not None and event.event != "preview":
         prefix = "Warning: " if event.event == "warning" else ""
         return prefix + "\n".join(printable(line) for line in event.message.splitlines())
     stage = printable(event.stage or "starting")
+    left = f", about {duration(event.remaining)} left" if event.remaining else ""
     if event.done is not None and event.total:
-        return f"{stage}: {event.done:,} of {event.total:,} ({100 * event.done // event.total}%)"
+        return f"{stage}: {event.done:,} of {event.total:,} ({100 * event.done // event.total}%){left}"
     return f"{stage}: still working" if event.event == "heartbeat" else stage

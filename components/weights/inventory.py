@@ -1,23 +1,31 @@
 """The files of a model and its adapters, each opened when it is first needed and then not again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
+from components.errors import ResourceError
+from components.files import file_state
 from components.h3.config import TransformerConfig
 from components.h3.schedule import Recipe
 from components.weights.adapters.adapter import Adapter
 from components.weights.adapters.files import open_adapter
 from components.weights.adapters.settings import AdapterLayer
 from components.weights.cache.digests import digests, file_digest
+from components.weights.cache.encoders import EncoderFormat, StoredEncoder
 from components.weights.cache.store import Cache
 from components.weights.formats.header import Part
 from components.weights.model import Model, ModelSettings, PartName, PartSource
+from components.weights.sources.location import Local, Location
 from components.weights.sources.transformer_source import TransformerSource
 from components.weights.sources.watch import states_at
 
 ADDRESS_KEYS = ("path", "transformer", "text_encoder", "vae", "audio_vae")  # of the `model` group
+_CONFIG_NAMES = (
+    *("config.json", "adapter_config.json", "scheduler_config.json", "preprocessor_config.json"),
+    *("fastvideo_inference.json", "mlx_h3_dit.json"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +53,37 @@ class PartFiles:
 
 
 @dataclass(frozen=True, eq=False)
+class StoredPart(PartFiles):
+    """Of a text encoder that is read from the cache."""
+
+    encoder: StoredEncoder
+
+    @cached_property
+    def source(self) -> PartSource:
+        return self.encoder.source(self.name)
+
+    @cached_property
+    def content(self) -> list[str]:
+        return [self.encoder.entry.folder.name]
+
+    @property
+    def identity(self) -> object:
+        return self.source
+
+    def reopen(self) -> None:
+        for name in ("source", "part"):
+            vars(self).pop(name, None)
+
+
+@dataclass(frozen=True, eq=False)
 class PromptFiles:
     """All that turns a prompt and its pictures into the transformer's text rows."""
 
     model: Model
     text: PartFiles
     vision: PartFiles
+    require_unchanged: Callable[[], None]
+    stored: StoredEncoder | None
 
     @cached_property
     def tokenizer(self) -> list[Path]:
@@ -72,18 +105,42 @@ class PromptFiles:
 class Inventory:
     """With `offline`, released models and adapters are described from the catalog, with no network."""
 
-    def __init__(self, settings: ModelSettings, layers: Sequence[AdapterLayer], cache: Cache, offline: bool) -> None:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        layers: Sequence[AdapterLayer],
+        cache: Cache,
+        offline: bool,
+        encoder_format: EncoderFormat | None = None,
+    ) -> None:
         own = (getattr(settings, field.name) for field in fields(settings) if field.name in ADDRESS_KEYS)
         self._addresses = [address for address in (*own, *(layer.path for layer in layers)) if address]
         self._states = states_at(self._addresses)
+        self._contents: dict[Path, str] = {}
         self._layers, self._offline = layers, offline
         self.model = Model(settings, cache, offline)
-        self.prompt = PromptFiles(self.model, PartFiles(self.model, "text"), PartFiles(self.model, "vision"))
+        stored = StoredEncoder(self.model, encoder_format) if encoder_format else None
+        part = partial(StoredPart, self.model, encoder=stored) if stored else partial(PartFiles, self.model)
+        self.prompt = PromptFiles(self.model, part("text"), part("vision"), self.require_unchanged, stored)
         self._parts: dict[PartName, PartFiles] = {"text": self.prompt.text, "vision": self.prompt.vision}
 
     def changed_files(self) -> list[Path]:
         """Since this was made."""
         return sorted({path for path, _ in self._states.items() ^ states_at(self._addresses).items()})
+
+    def require_unchanged(self) -> None:
+        """Before anything that was made from the weights is used or stored."""
+        for path in (path for path in self._states if path in self._contents):
+            if not path.exists() or file_state(path) != self._states[path]:
+                raise ResourceError(f"{path} was replaced while it was being read, so nothing was stored. Run again.")
+
+    def contents(self, weights: Iterable[Location]) -> dict[str, str]:
+        """The digests of those of these files that are not on the hub, and of the configs that say what they mean."""
+        configs = [path for path in self._states if path.name in _CONFIG_NAMES or path.parent.name == "tokenizer"]
+        paths = [*(file.path for file in weights if not file.repository), *configs]
+        new = [path for path in paths if path not in self._contents]
+        self._contents |= zip(new, digests(map(Local, new), self.model.cache), strict=True)
+        return {str(path): self._contents[path] for path in paths}
 
     def part(self, name: PartName) -> PartFiles:
         return self._parts.setdefault(name, PartFiles(self.model, name))

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from components.errors import RequestError, ResourceError
 from components.h3.config import TransformerConfig
@@ -23,7 +23,7 @@ from components.weights.sources.catalog import (
 from components.weights.sources.library_configs import read_config
 from components.weights.sources.location import Location, required
 from components.weights.sources.part_source import PartSource as PartSource
-from components.weights.sources.part_source import open_part
+from components.weights.sources.part_source import open_part, part_config
 from components.weights.sources.recipes import checkpoint_recipe, named_recipe, own_recipe
 from components.weights.sources.shards import find_shards
 from components.weights.sources.transformer_source import TransformerSource, open_transformer
@@ -116,6 +116,10 @@ class Model:
             self._check_layout(component)
             return opened()
         return PartSource(files, released_parts()[name]["weights"], lambda: opened().open())
+
+    def config_of(self, component: ComponentName) -> dict[str, Any]:
+        folder = self.root / component
+        return part_config(component, self.other_components.get(component, folder), folder, None)
 
     def tokenizer_files(self) -> list[Path]:
         self._check_layout("tokenizer")

@@ -1,7 +1,9 @@
-# Lists the cache. pipeline.remove takes an entry's key, the start of one, a kind of entry, outdated, or all.
+# Lists the cache. pipeline.remove takes an entry's key, the start of one, a kind of entry, outdated, sources or all.
 remove: null
+verify: false
 stages:
   cache:
     _target_: pipelines.stages.tools.manage_cache
     reads: {run: settings.run, log: log}
     remove: ${pipeline.remove}
+    verify: ${pipeline.verify}

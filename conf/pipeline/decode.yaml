@@ -2,7 +2,7 @@
 stages:
   download:
     _target_: pipelines.stages.files.download_parts
-    reads: {parts: plan.parts, engine: engine, log: log}
+    reads: {parts: plan.parts, tiny: settings.decoder, cache: plan.cache, engine: engine, log: log}
   keyframes:
     _target_: pipelines.stages.conditioning.save_keyframes
     reads: {keyframes: plan.request.keyframes, log: log}
@@ -21,5 +21,7 @@ stages:
       keyframes: keyframes
       geometry: plan.request.geometry
       vae: plan.files.video_decoder
+      tiny: settings.decoder
+      cache: plan.cache
       engine: engine
       log: log

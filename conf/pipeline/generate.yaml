@@ -3,7 +3,14 @@
 stages:
   download:
     _target_: pipelines.stages.files.gather_files
-    reads: {transformer: plan.transformer, parts: plan.parts, run: settings.run, engine: engine, log: log}
+    reads:
+      transformer: plan.transformer
+      parts: plan.parts
+      tiny: settings.decoder
+      use_cache: settings.run.weight_cache
+      cache: plan.cache
+      engine: engine
+      log: log
   keyframes:
     _target_: pipelines.stages.conditioning.save_keyframes
     reads: {keyframes: plan.request.keyframes, log: log}
@@ -15,13 +22,18 @@ stages:
       keyframes: keyframes
       encoder: plan.files.prompt
       width: plan.files.config.text_dim
-      run: settings.run
+      use_cache: settings.run.prompt_cache
+      cache: plan.cache
       engine: engine
       log: log
   encode_keyframes:
     _target_: pipelines.stages.conditioning.encode_keyframes
     after: [download]
     reads: {keyframes: keyframes, vae: plan.files.picture_encoder, engine: engine, log: log}
+  fit_preview:
+    _target_: pipelines.stages.preview.fit_preview
+    after: [download]
+    reads: {wanted: settings.run.preview, vae: plan.files.video_decoder, cache: plan.cache, engine: engine, log: log}
   load:
     _target_: pipelines.stages.loading.load_transformer
     reads: {files: download, transformer: plan.transformer, keyframes: plan.request.keyframes, engine: engine, log: log}
@@ -38,11 +50,14 @@ stages:
       model: load
       prompt: encode_prompt
       keyframes: encode_keyframes
+      step_cache: settings.step_cache
+      preview: fit_preview
+      cache: plan.cache
       engine: engine
       log: log
   save_latents:
     _target_: pipelines.stages.latents.save_latents
-    reads: {latents: denoise, config_dir: settings.config_dir, log: log}
+    reads: {latents: denoise, log: log}
   decode_audio:
     _target_: pipelines.stages.decoding.decode_audio
     reads: {latents: save_latents, vae: plan.files.audio_decoder, engine: engine, log: log}
@@ -54,5 +69,7 @@ stages:
       keyframes: keyframes
       geometry: plan.request.geometry
       vae: plan.files.video_decoder
+      tiny: settings.decoder
+      cache: plan.cache
       engine: engine
       log: log

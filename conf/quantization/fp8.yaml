@@ -1,5 +1,6 @@
 # E4M3 weights and activations, with a scale for each output channel and each token.
 _target_: components.torch_backend.fp8.Fp8
+text_encoder: null
 exact: none
 needs:
   backend: torch

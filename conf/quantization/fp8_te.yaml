@@ -1,6 +1,7 @@
 # FP8 through NVIDIA Transformer Engine, which is installed separately.
 _target_: components.torch_backend.fp8_te.TransformerEngineFp8
 scaling: block  # a scale for every 128 activations; `current` has one for each tensor, and needs no CUDA 12.9
+text_encoder: null
 exact: none
 needs:
   backend: torch

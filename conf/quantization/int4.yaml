@@ -3,6 +3,7 @@ _target_: components.mlx_backend.affine.Affine
 bits: 4
 # A product of at least this many rows dequantizes its matrix and multiplies densely. null: never.
 dequantize_from_rows: 768
+text_encoder: null
 exact: none
 needs:
   backend: mlx

@@ -1,3 +1,4 @@
 # The matrices stay in hardware.dtype.
 _target_: null
+text_encoder: null
 needs: {}

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from pathlib import Path
 from typing import cast
@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from components.errors import RequestError, ResourceError
 from components.files import user_path
-from pipelines.configuration.hydra_internals import CONFIG_NAME, open_loader, split_sweep
+from pipelines.configuration.hydra_internals import CONFIG_NAME, open_loader
 from pipelines.configuration.overrides import (
     GROUPS,
     INTERNAL_KEYS,
@@ -29,34 +29,41 @@ from pipelines.configuration.overrides import (
     readable,
     register_resolvers,
     simple_value,
+    to_override,
 )
 from pipelines.configuration.settings import Settings, Tree, read_settings
+
+_SIZE_WORDS = ("resolution", "size", "video_size", "image_size", "ratio", "aspect")  # other runners' keys
 
 
 @dataclass(frozen=True)
 class Composed:
     unresolved: Tree
     choices: dict[str, str | None]
+    hydra: DictConfig
 
 
 class Composer:
     """Hydra takes a fifth of a second, so it composes each choice of options once, and plain values are set here."""
 
-    def __init__(self, config_dir: str | None = None) -> None:
+    def __init__(self, config_dir: str | None = None, overrides: Sequence[str] = ()) -> None:
+        """Of `overrides`, those that extend the search path hold for all that is composed."""
         register_resolvers()
         self.config_dir = config_dir and str(user_path(config_dir))
         if self.config_dir and not Path(self.config_dir).is_dir():
             raise RequestError(f"--config-dir {config_dir} is not a folder.")
         self.folders = [ROOT / "conf", *([Path(self.config_dir)] if self.config_dir else [])]
         self.loader = open_loader(str(self.folders[0]), self.config_dir)
+        self._search_path = [override for override in overrides if key_of(override) == "hydra.searchpath"]
         self.composed = lru_cache(maxsize=256)(self._composed)
 
     def options(self, group: str) -> list[str]:
-        return self.loader.get_group_options(group)
+        return self.loader.get_group_options(group, config_name=CONFIG_NAME, overrides=self._search_path)
 
     def settings(self, overrides: Sequence[str]) -> Settings:
         try:
             composed = self._with_plain_values(overrides)
+            self._refuse_near_misses(overrides)
             unresolved = self._without_other_options_keys(composed, overrides)
             return read_settings(resolve(unresolved), unresolved, composed.choices, overrides, self.config_dir)
         except RequestError as error:
@@ -69,7 +76,9 @@ class Composer:
         config = self.compose(overrides)
         content = OmegaConf.to_container(config)
         assert isinstance(content, dict)
-        return Composed({str(k): v for k, v in content.items() if k != "hydra"}, dict(config.hydra.runtime.choices))
+        return Composed(
+            {str(k): v for k, v in content.items() if k != "hydra"}, dict(config.hydra.runtime.choices), config.hydra
+        )
 
     def _with_plain_values(self, overrides: Sequence[str]) -> Composed:
         times = Counter(map(key_of, overrides))
@@ -86,12 +95,11 @@ class Composer:
             composed = self.composed(tuple(override for override in overrides if override not in plain))
         tree = deepcopy(composed.unresolved)
         for override, own in plain.items():
-            *parents, name = key_of(override).split(".")
-            parent = reduce(dict.__getitem__, parents, tree)
+            parent, name = _parent(tree, key_of(override)), key_of(override).rpartition(".")[2]
             parent[name] = own
             if override.startswith("~"):  # Hydra cannot delete a key that is null
                 del parent[name]
-        return Composed(tree, composed.choices)
+        return replace(composed, unresolved=tree)
 
     def _without_other_options_keys(self, composed: Composed, overrides: Sequence[str]) -> Tree:
         """A preset or a sweep may set a key of an option that this job does not use. The key goes with its option."""
@@ -107,27 +115,25 @@ class Composer:
         return tree
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
+        overrides = [override for override in overrides if override not in self._search_path]
         self._check_options(overrides)
         try:
-            return self.loader.load_configuration(CONFIG_NAME, list(overrides), RunMode.RUN, from_shell=False)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-            raise self._explain(error, overrides) from error
+            return self.loader.load_configuration(
+                CONFIG_NAME, [*self._search_path, *overrides], RunMode.RUN, from_shell=False
+            )
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError, RecursionError) as error:
+            raise self.explain(error, overrides) from error
 
-    def expand(self, overrides: Sequence[str]) -> list[list[str]]:
-        try:
-            jobs = split_sweep(self.loader, overrides)
-        except HydraException as error:
-            raise self._explain(error, overrides) from error
-        if not jobs:
-            raise RequestError("The sweep has no jobs: one of its ranges is empty.")
-        return jobs
-
-    def for_every_job(self, overrides: Sequence[str]) -> list[str]:
-        """Lets a sweep set a key that only some of its options have, as in `adapter=none,lora adapter.path=...`."""
-        choices = {tuple(own for own in job if key_of(own) in GROUPS) for job in self.expand(overrides)}
-        keys = [set(self.keys(chosen)) for chosen in choices] if len(choices) > 1 else [set()]
-        partial = set.union(*keys) - set.intersection(*keys)
-        return [f"++{override}" if override.partition("=")[0] in partial else override for override in overrides]
+    def exact(self, settings: Settings) -> Settings:
+        """The same request through the standard pipeline, with each lossy option at its exact counterpart."""
+        changes = settings.exact | {"pipeline": "generate", "repeats": 1, "reference": False, "preview": False}
+        options = {group: str(option) for group, option in changes.items() if group in GROUPS}
+        plain = self.composed(tuple(f"{group}={option}" for group, option in options.items())).unresolved
+        tree = deepcopy(settings.unresolved | {group: plain[group] for group in options})
+        for key in changes.keys() - options.keys():
+            _parent(tree, key)[key.rpartition(".")[2]] = changes[key]
+        typed_in = [*settings.overrides, *(to_override(key, value) for key, value in changes.items())]
+        return read_settings(resolve(tree), tree, settings.choices | options, typed_in, self.config_dir)
 
     def _check_options(self, overrides: Sequence[str]) -> None:
         for group, _, value in (override.partition("=") for override in overrides):
@@ -142,8 +148,21 @@ class Composer:
                     f"{group}={value} is not an option.{_nearest(value, options)} Choose from: {', '.join(options)}."
                 )
 
-    def _explain(self, error: Exception, overrides: Sequence[str]) -> RequestError:
+    def _refuse_near_misses(self, overrides: Sequence[str]) -> None:
+        """A new name with `+` is only recorded, so one that was meant to change the run must not pass."""
+        for key in (key_of(override) for override in overrides if override.startswith("+")):
+            known = [*GROUPS, *self.keys([])]
+            if key not in known and key.partition(".")[0] not in (*GROUPS, "hydra") and "/" not in key:
+                is_near = difflib.get_close_matches(key, known, cutoff=0.75) or key in _SIZE_WORDS
+                if is_near or any(name.endswith(f".{key}") for name in known):
+                    raise self._unknown_key(key, overrides)
+
+    def explain(self, error: Exception, overrides: Sequence[str]) -> RequestError:
         message = " ".join(str(error).split())
+        if isinstance(error.__cause__, RequestError):
+            return error.__cause__
+        if isinstance(error, RecursionError):
+            return RequestError("A setting is nested too deeply, or refers to itself. Check its brackets.")
         if isinstance(error, OverrideParseException):
             return RequestError(
                 f"Cannot read {readable(error.override)!r}. Lists are written [1,2]; put other text in single quotes."
@@ -160,6 +179,11 @@ class Composer:
 
     def _unknown_key(self, key: str, overrides: Sequence[str]) -> RequestError:
         chosen = [override for override in overrides if key_of(override) in GROUPS]
+        if key in _SIZE_WORDS:
+            return RequestError(
+                f"There is no setting {key!r}. Give width and height, such as width=1280 height=704 (multiples of "
+                "32), or one of them with aspect_ratio."
+            )
         if option := self._option_with(key):
             return RequestError(f"{key} belongs to another option of its group. Add {option}.")
         if key.startswith("hardware.placement.") and "hardware.placement" in map(key_of, overrides):
@@ -184,6 +208,10 @@ class Composer:
             if data.startswith(codecs.BOM_UTF8) or b"\0" in data or "\ufffd" in data.decode(errors="replace"):
                 return f" The cause may be the encoding of {file}: save it as UTF-8 without a byte-order mark."
         return ""
+
+
+def _parent(tree: Tree, key: str) -> Tree:
+    return reduce(dict.__getitem__, key.split(".")[:-1], tree)
 
 
 def resolve(tree: Tree) -> Tree:

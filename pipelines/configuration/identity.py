@@ -29,9 +29,13 @@ def identify(settings: Settings, request: Request) -> Tree:
     values |= {f"{frame.anchor}_frame": frame.digest for frame in request.keyframes}
     values |= {"quantization": settings.quantization.name, "vsa": settings.attention.name}
     values |= {f"quantization.{key}": value for key, value in settings.quantization.options.items()}
+    if encoder := settings.quantization.text_encoder:
+        values["quantization.text_encoder"] = encoder
     groups = {"model": settings.model, "scheduler": settings.scheduler, "vsa": settings.attention}
+    optional = {name: own for name, own in (("step_cache", settings.step_cache), ("decoder", settings.decoder)) if own}
+    values |= {name: own.name for name, own in optional.items()}
     layers = {f"adapter.layers.{i}" if i else "adapter": layer for i, layer in enumerate(settings.adapters)}
-    for group, chosen in (groups | layers | {"hardware": settings.hardware}).items():
+    for group, chosen in (groups | optional | layers | {"hardware": settings.hardware}).items():
         values |= {key: value for key, value in _set_fields(chosen, group) if key not in _NO_PART_OF_IT}
     if list(stages.items()) != list(shipped_stages("generate").items()):
         values["pipeline.stages"] = [

@@ -7,7 +7,7 @@ which backslash escaping does not.
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -15,7 +15,10 @@ from urllib.parse import quote, unquote
 from omegaconf import OmegaConf
 
 ROOT = Path(__file__).resolve().parents[2]
-GROUPS = ("hardware", "model", "adapter", "quantization", "scheduler", "vsa", "pipeline", "logger", "experiment")
+GROUPS = (
+    *("hardware", "model", "adapter", "quantization", "scheduler", "vsa", "step_cache", "decoder"),
+    *("pipeline", "logger", "experiment"),
+)
 INTERNAL_KEYS = ("_target_", "needs", "exact", "stages", "task", "driver")
 
 _PLAIN_WORD = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z][a-z0-9_]*", re.ASCII)
@@ -44,6 +47,11 @@ def readable(override: str) -> str:
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def superseded(key: str, by: Iterable[str]) -> bool:
+    """Whether one of the other keys sets the same thing."""
+    return any(own == key or {own, key} in ({"prompt", "prompt_file"}, {"frames", "duration"}) for own in by)
 
 
 def simple_value(override: str) -> tuple[object] | None:

@@ -1,6 +1,6 @@
 """A run's `.hydra/` folder, and replaying a run from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import yaml
 
 from components.errors import RequestError
 from components.files import read_yaml, user_path, write_text
-from components.request import Request
+from components.request import Request, is_made_from
 from components.weights.inventory import ADDRESS_KEYS
 from pipelines.configuration.composer import Composer
 from pipelines.configuration.overrides import GROUPS, flatten, key_of, literal, readable, to_override
@@ -19,8 +19,9 @@ FORMAT_VERSION = 1
 # These say where and how a run is carried out, not what it makes. A replay takes them afresh.
 _CIRCUMSTANCES = (
     *("output_dir", "cache_dir", "replay", "dry_run", "progress", "weight_cache", "prompt_cache", "keep_loaded"),
-    *("logger", "pipeline", "experiment", "model.download_again"),
+    *("logger", "pipeline", "experiment", "model.download_again", "preview", "cache_limit_gib", "name", "requests"),
 )
+_PICTURE_KEYS = ("first_frame", "last_frame")
 _REPLACED_BY = {"prompt": "prompt_file", "frames": "duration", "width": "aspect_ratio", "height": "aspect_ratio"}
 
 
@@ -63,15 +64,20 @@ def with_replay(overrides: Sequence[str], composer: Composer) -> list[str]:
         )
     folder = user_path(str(source))
     choices, values = _recorded(folder)
+    if decoding:  # a draft's latents are decoded in full, unless the user says otherwise
+        choices, values = choices | {"decoder": None}, {k: v for k, v in values.items() if not k.startswith("decoder.")}
+    values = _resized(values, given, folder)
     choices = {group: choices.get(group) or composer.composed(()).choices[group] for group in GROUPS if _is_own(group)}
 
     def is_kept(key: str) -> bool:
         return not any(key == own or key.startswith(f"{own}.") or _REPLACED_BY.get(key) == own for own in given)
 
     chosen = [f"{group}={option}" for group, option in choices.items() if is_kept(group)]
-    newer = [key for key in composer.keys(chosen) if _is_own(key) and not key.startswith("model.adapters.")]
+    known = composer.keys(chosen)
+    newer = [key for key in known if _is_own(key) and not key.startswith("model.adapters.")]
     newer = [key for key in newer if not {key, key.rpartition(".")[0]} & values.keys()]
-    kept = [to_override(key, value, interpolations=True) for key, value in values.items() if is_kept(key)]
+    added = values.keys() - {name for key in known for name in (key, key.rpartition(".")[0])}
+    kept = ["+" * (key in added) + to_override(key, value, True) for key, value in values.items() if is_kept(key)]
     return [*chosen, *(f"~{key}" for key in newer if is_kept(key)), *kept, *overrides]
 
 
@@ -82,7 +88,9 @@ def _pinned(settings: Settings, request: Request) -> Tree:
     config |= {"prompt": literal(request.prompt), "prompt_file": None, "keyframe_opening": False}
     config |= {"aspect_ratio": None, "duration": None}
     paths = [(config["model"], key, getattr(settings.model, key, None)) for key in ADDRESS_KEYS]
-    layers = config["adapter"].get("layers", [config["adapter"]])
+    layers = [*config["adapter"].get("layers", [config["adapter"]]), *config.get("extra_adapters", ())]
+    paths += [(config["decoder"], "path", settings.decoder and settings.decoder.path)]
+    paths += [(config, key, getattr(settings.request, key)) for key in _PICTURE_KEYS]
     paths += [(node, "path", layer.path) for node, layer in zip(layers, settings.adapters, strict=True)]
     for node, key, path in paths:
         if path and not readable(node[key]).startswith("${") and user_path(path).exists():
@@ -104,10 +112,21 @@ def _recorded(folder: Path) -> tuple[Tree, Tree]:
     if lost := [group for group in GROUPS if group in config and not choices.get(group)]:
         raise RequestError(f"{folder / '.hydra' / 'hydra.yaml'} is damaged: it lacks {lost[0]!r}.")
     values = {key: value for key, value in flatten(config) if _is_own(key)} | {"replay": literal(str(folder))}
-    for key in ("first_frame", "last_frame"):
-        if values.get(key) and (folder / f"{key}.png").is_file():
-            values[key] = literal(str(folder / f"{key}.png"))
     return choices, values
+
+
+def _resized(values: Tree, given: Mapping[str, str], folder: Path) -> Tree:
+    """The saved pictures serve unless the canvas changes. Then the aspect stays, and an unchanged original is used."""
+    values, sides = dict(values), given.keys() & {"width", "height"}
+    for key in (key for key in _PICTURE_KEYS if values.get(key) and (folder / f"{key}.png").is_file()):
+        original, saved = user_path(readable(str(values[key]))), folder / f"{key}.png"
+        if not (
+            given.keys() & {"width", "height", "aspect_ratio", "fit"} and is_made_from(saved, original, values["fit"])
+        ):
+            values[key] = literal(str(saved))
+    if len(sides) == 1 and "aspect_ratio" not in given:
+        values |= {"aspect_ratio": f"{values['width']}:{values['height']}", "width": None, "height": None}
+    return values
 
 
 def _is_own(key: str) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -13,14 +14,17 @@ from components.errors import RequestError
 from components.files import user_path
 from components.h3.attention import AttentionPolicy
 from components.h3.schedule import Scheduler
+from components.h3.step_cache import StepCache
 from components.hardware import Hardware
 from components.request import RequestSettings
 from components.tracking.loggers import Logger
 from components.weights.adapters.settings import AdapterLayer
+from components.weights.cache.encoders import BITS_PER_WEIGHT, EncoderFormat
 from components.weights.cache.store import Cache
 from components.weights.model import ModelSettings
-from pipelines.configuration.overrides import GROUPS, flatten, readable
-from pipelines.configuration.stages import read_stage
+from components.weights.sources.tiny_decoder import TinyDecoder
+from pipelines.configuration.overrides import GROUPS, flatten, key_of, readable
+from pipelines.configuration.stages import read_stages
 from pipelines.configuration.typing import import_target, instantiate, typed
 from pipelines.graph import Stage
 
@@ -39,15 +43,22 @@ class RunSettings:
     weight_cache: bool
     prompt_cache: bool
     keep_loaded: bool
+    preview: bool = False
+    cache_limit_gib: float | None = None
+    name: str | None = None
+    requests: str | None = None
+    extra_adapters: tuple[AdapterLayer, ...] = ()
 
     def __post_init__(self) -> None:
         if self.repeats < 1:
             raise RequestError(f"repeats must be at least 1, not {self.repeats}.")
+        if self.cache_limit_gib is not None and not 0 <= self.cache_limit_gib < 2**30:
+            raise RequestError(f"cache_limit_gib must be a number of GiB, not {self.cache_limit_gib}.")
 
     @property
     def cache(self) -> Cache:
         folder = self.cache_dir or os.environ.get("H3RUN_CACHE_DIR") or platformdirs.user_cache_dir("h3run")
-        return Cache(user_path(folder))
+        return Cache(user_path(folder), None if self.cache_limit_gib is None else int(self.cache_limit_gib * 2**30))
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,7 @@ class Quantization:
     needs: Needs
     target: str | None
     options: dict[str, object]
+    text_encoder: EncoderFormat | None = None
 
     def check(self, dtype: str) -> None:
         self._build(self.needs.options or self.target or "components.quantization.NoOptions", dtype)
@@ -92,17 +104,21 @@ class Settings:
     quantization: Quantization
     scheduler: Scheduler
     attention: AttentionPolicy
+    step_cache: StepCache | None
+    decoder: TinyDecoder | None
     hardware: Hardware
     logger: Logger
     stages: tuple[Stage, ...]
     driver: str  # the function that feeds the session
     exact: dict[str, object]  # the settings that take each lossy option to its exact counterpart
+    drew_seed: bool
     # How these were arrived at, for the run's folder:
     choices: dict[str, str | None]
     overrides: list[str]
     values: dict[str, object]  # resolved, by dotted key
     unresolved: Tree
     config_dir: str | None
+    search_path: tuple[str, ...]  # the overrides that tell Hydra of more folders
 
 
 def read_settings(
@@ -118,27 +134,44 @@ def read_settings(
     for name, group in ({name: resolved[name] for name in groups} | {"quantization": quantization}).items():
         counterpart = group.get("exact", {})  # another option of the group, or values for some of its keys
         exact |= {name: counterpart} if isinstance(counterpart, str) else dict(flatten(counterpart, f"{name}."))
+    if drew_seed := resolved.get("seed") == "random":
+        resolved, unresolved = resolved | (drawn := {"seed": secrets.randbelow(2**32)}), unresolved | drawn
+    # What the user added under a new name is only recorded. The composer has refused any near miss of a real key.
+    added = {key_of(override).partition(".")[0] for override in overrides if override.startswith("+")}
+    own_keys = resolved.keys() - request_keys - set(groups) - (added - {field.name for field in fields(RunSettings)})
+    run = typed(RunSettings, {key: resolved[key] for key in own_keys})
     return Settings(
         request=typed(RequestSettings, {key: resolved[key] for key in request_keys & resolved.keys()}),
-        run=typed(RunSettings, {key: resolved[key] for key in resolved.keys() - request_keys - set(groups)}),
+        run=run,
         model=instantiate(resolved["model"], "model"),
-        adapters=instantiate(resolved["adapter"], "adapter").layers,
+        adapters=instantiate(resolved["adapter"], "adapter").layers + run.extra_adapters,
         quantization=Quantization(
             str(choices["quantization"]),
             typed(Needs, quantization.get("needs", {}), "quantization.needs."),
             quantization.get("_target_"),
-            dict(flatten(quantization)),
+            {key: value for key, value in flatten(quantization) if key != "text_encoder"},
+            _encoder_format(quantization.get("text_encoder")),
         ),
         scheduler=instantiate(resolved["scheduler"], "scheduler"),
         attention=instantiate(resolved["vsa"], "vsa"),
+        step_cache=instantiate(resolved["step_cache"], "step_cache"),
+        decoder=instantiate(resolved["decoder"], "decoder"),
         hardware=instantiate(resolved["hardware"], "hardware"),
         logger=instantiate(resolved["logger"], "logger"),
-        stages=tuple(read_stage(name, node) for name, node in resolved["pipeline"].get("stages", {}).items() if node),
+        stages=read_stages(resolved["pipeline"].get("stages", {})),
         driver=resolved["pipeline"].get("driver", "pipelines.drivers.single.run_job"),
         exact=exact,
+        drew_seed=drew_seed,
         choices={group: choices.get(group) for group in GROUPS},
         overrides=[readable(override) for override in overrides],
         values=dict(flatten(resolved)),
         unresolved=unresolved,
         config_dir=folder,
+        search_path=tuple(override for override in overrides if key_of(override) == "hydra.searchpath"),
     )
+
+
+def _encoder_format(name: object) -> EncoderFormat | None:
+    if name not in (None, "none", *BITS_PER_WEIGHT):
+        raise RequestError(f"quantization.text_encoder is one of {', '.join(BITS_PER_WEIGHT)} or null, not {name!r}.")
+    return next((known for known in BITS_PER_WEIGHT if known == name), None)

@@ -26,7 +26,12 @@ def shipped_stages(pipeline: str) -> Mapping[str, Node]:
     return dict(yaml.safe_load((ROOT / "conf" / "pipeline" / f"{pipeline}.yaml").read_text())["stages"])
 
 
-def read_stage(name: str, node: Node) -> Stage:
+def read_stages(nodes: Mapping[str, Node | None]) -> tuple[Stage, ...]:
+    present = {name: node for name, node in nodes.items() if node}
+    return tuple(_read_stage(name, node, {*INPUTS, *present}) for name, node in present.items())
+
+
+def _read_stage(name: str, node: Node, sources: set[str]) -> Stage:
     function = import_target(node.get("_target_"))
     constants = {key: value for key, value in node.items() if key not in ("_target_", "reads", "after")}
     wires = typed(_Wires, {key: node[key] for key in node.keys() & {"reads", "after"}}, f"pipeline.stages.{name}.")
@@ -42,7 +47,8 @@ def read_stage(name: str, node: Node) -> Stage:
     offered = {own: own for own in INPUTS} | {"files": "download"} | typed(dict[str, str], standard["reads"])
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    reads = {argument: source for argument, source in offered.items() if argument in parameters.keys() - constants}
+    wanted = parameters.keys() - constants
+    reads = {a: source for a, source in offered.items() if a in wanted and source.partition(".")[0] in sources}
     reads |= {
         a: source for a, source in wires.reads.items() if takes_all or a in parameters or source != offered.get(a)
     }

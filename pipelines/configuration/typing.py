@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from components.errors import RequestError
+from components.quantization import NoOptions
 
 Typed = TypeVar("Typed")
 
@@ -24,6 +25,9 @@ def import_target(target: object) -> Callable[..., Any]:
 
 def instantiate(node: Mapping[str, object], group: str) -> Any:
     arguments = {key: value for key, value in node.items() if key not in ("_target_", "exact")}
+    if node.get("_target_", "") is None:  # the option that does without
+        typed(NoOptions, arguments, f"{group}.")
+        return None
     return typed(import_target(node.get("_target_")), arguments, f"{group}.")
 
 

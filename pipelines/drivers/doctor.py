@@ -96,7 +96,9 @@ class _Doctor:
         chosen |= {key: value for key, value in settings.values.items() if key.startswith(own)}
         with tempfile.TemporaryDirectory() as folder:
             chosen |= {"first_frame": ROOT / "bundled/sample.png", "cache_dir": Path(folder, "cache")}
-            small = Composer(settings.config_dir).settings([to_override(key, value) for key, value in chosen.items()])
+            small = Composer(settings.config_dir, settings.search_path).settings(
+                [to_override(key, value) for key, value in chosen.items()]
+            )
             record = self.session.run(small, Path(folder, "run"), Progress())
         if record["error"]:
             raise ResourceError(record["error"]["message"])

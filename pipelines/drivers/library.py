@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
-from components.errors import H3Error
+from components.errors import H3Error, RequestError
 from components.tracking.progress import open_progress
 from pipelines.configuration.composer import Composer
-from pipelines.configuration.overrides import to_override
+from pipelines.configuration.overrides import superseded, to_override
 from pipelines.configuration.saved import with_replay
 from pipelines.drivers.single import drive
 from pipelines.record import Record, unstarted
@@ -19,7 +19,6 @@ from pipelines.session import Session
 # Shared by all sessions, because the device and the libraries' ways of building modules belong to the process.
 _TURN = threading.RLock()
 _CANCEL_POLL_SECONDS = 0.02
-_ALTERNATIVES = {"prompt": "prompt_file", "prompt_file": "prompt", "frames": "duration", "duration": "frames"}
 
 
 class Library:
@@ -43,7 +42,7 @@ class Library:
         cancel: threading.Event | None,
     ) -> Record:
         replaced = {key for key in own if own[key] != defaults.get(key)}
-        kept = {k: v for k, v in defaults.items() if not {k.partition(".")[0], _ALTERNATIVES.get(k)} & replaced}
+        kept = {k: v for k, v in defaults.items() if not superseded(k.partition(".")[0], replaced)}
         overrides = [to_override(key, value) for key, value in {"progress": "none", **kept, **own}.items()]
         while not _TURN.acquire(timeout=_CANCEL_POLL_SECONDS):
             if cancel is not None and cancel.is_set():
@@ -51,6 +50,8 @@ class Library:
         try:
             composer = self._composer(os.fspath(config_dir) if config_dir else None)
             settings = composer.settings(with_replay(overrides, composer))
+            if settings.run.requests:
+                raise RequestError("render() makes one clip. Give a request list to the command, or loop over it.")
             observers = [lambda event: on_progress(asdict(event))] if on_progress else []
             with open_progress(settings.run.progress, *observers) as progress:
                 record = drive(self._session, settings, chosen_folder(settings.run.output_dir), progress, cancel)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from components.tracking.progress import Progress
 from pipelines import run_folder
+from pipelines.configuration.composer import Composer
 from pipelines.configuration.settings import Settings
 from pipelines.configuration.typing import import_target
-from pipelines.drivers.exact import measure_distances
+from pipelines.drivers.exact import ExactRun, measure_distances
 from pipelines.record import Record
 from pipelines.session import Session
 
@@ -21,26 +22,50 @@ def drive(
 
 
 def run_job(
+    session: Session, settings: Settings, folder: Path, progress: Progress, cancel: threading.Event | None = None
+) -> Record:
+    record = session.run(settings, folder, progress, cancel)
+    job, error = session.job, record["error"]
+    if not (job and job.backend and job.has_saved) or (error and error["kind"] == "cancelled"):
+        return record
+    exact = None
+    if wants_distances(settings) and not error:
+        exact = ExactRun.of(settings, Composer(settings.config_dir, settings.search_path), folder / "references")
+    record = follow_up(session, settings, folder, record, exact, folder.name, progress, cancel)
+    if cancel is not None and cancel.is_set() and exact and "distances" not in record:
+        return record | {"error": {"kind": "cancelled", "message": "Cancelled after the clip, in its exact run."}}
+    return record
+
+
+def wants_distances(settings: Settings) -> bool:
+    return settings.run.reference and {"denoise", "decode_video"} <= {stage.name for stage in settings.stages}
+
+
+def follow_up(
     session: Session,
     settings: Settings,
     folder: Path,
+    record: Record,
+    exact: ExactRun | None,
+    group: str,
     progress: Progress,
     cancel: threading.Event | None = None,
-    sweep: Path | None = None,
 ) -> Record:
-    record = session.run(settings, folder, progress, cancel, refused="skipped" if sweep else "failed")
-    error, job = record["error"], session.job
-    assert job is not None
-    is_saved = job.owns_folder or run_folder.read_result(folder).get("seconds") == record["seconds"]
-    if (
-        not is_saved
-        or not (job.backend or (sweep and not settings.run.dry_run))
-        or (error and error["kind"] == "cancelled")
-    ):
-        return record
-    warnings = len(record["warnings"])
-    if settings.run.reference and record["video_path"] and "denoise" in {stage.name for stage in settings.stages}:
-        record |= measure_distances(session, settings, folder, (sweep or folder) / "references", job.log, cancel)
-        run_folder.save_result(folder, record, job.log.warn)
-    settings.logger.log(folder, dict(record), (sweep or folder).name, job.log.warn)
-    return record if len(record["warnings"]) == warnings else run_folder.save_result(folder, record, job.log.warn)
+    """For a record that is saved in its folder."""
+    warnings = list(record["warnings"])
+
+    def warn(message: str) -> None:
+        warnings.append(message)
+        progress.warn(message)
+
+    if exact:
+        measured = measure_distances(session, settings, folder, exact, progress, cancel)
+        for warning in measured.get("warnings", ()):
+            warn(warning)
+        record = run_folder.save_result(folder, record | measured | {"warnings": list(warnings)}, warn)
+    settings.logger.log(folder, dict(record), group, warn)
+    return (
+        record
+        if warnings == record["warnings"]
+        else run_folder.save_result(folder, record | {"warnings": warnings}, warn)
+    )

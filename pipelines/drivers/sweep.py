@@ -1,110 +1,170 @@
-"""A multirun: every job is checked first, a launcher runs them, and their folders become the summary."""
+"""A multirun: every job is checked first, they run here or through a launcher, and their folders become the summary."""
 
-import os
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
-
 from components.errors import H3Error, RequestError
-from components.request import resolve_request
-from components.tracking.progress import Progress, open_progress
+from components.tracking.progress import Progress, duration, open_progress
+from components.tracking.sweep_summary import SweepSummary
 from pipelines import run_folder
 from pipelines.configuration.composer import Composer
-from pipelines.configuration.hydra_internals import multirun
-from pipelines.configuration.identity import difference, identify
-from pipelines.configuration.overrides import ROOT, key_of, readable, to_override
-from pipelines.configuration.settings import Settings
-from pipelines.drivers.single import run_job
-from pipelines.planning.choices import check_backend
+from pipelines.configuration.job_list import list_jobs
+from pipelines.drivers.exact import ExactRun, arithmetic_of
+from pipelines.drivers.launchers import Launcher
+from pipelines.drivers.single import follow_up, wants_distances
+from pipelines.drivers.sweep_jobs import (
+    SweepJob,
+    cache_growth,
+    check_jobs,
+    compose_jobs,
+    require_same_files,
+    weights_of,
+)
+from pipelines.log import Log
 from pipelines.record import SCHEMA, Failure, Record
 from pipelines.session import Session, wire
-from pipelines.stages.tools import summarize_sweep
-from pipelines.terminal import print_failure
+from pipelines.stages.files import download
 
 
 def run_sweep(
     session: Session, composer: Composer, overrides: Sequence[str], starting: Callable[[Path], None]
 ) -> Record:
-    overrides = composer.for_every_job(overrides)
-    jobs = [composer.settings(own) for own in composer.expand(overrides)]
-    first = jobs[0].run
-    if not all(any("transformer" in stage.declared.files for stage in job.stages) for job in jobs):
-        raise RequestError("A sweep takes pipeline=generate or convert. Run the others without -m.")
-    folder = run_folder.chosen_folder(first.output_dir)
+    listed = list_jobs(composer, overrides)
+    run = listed[0].settings(composer).run
+    folder = run_folder.chosen_folder(run.output_dir)
     if run_folder.holds_work(folder):
         raise RequestError(f"{folder} holds a single run. Choose another output_dir for the sweep.")
-    with open_progress(first.progress) as progress:
-        for number, settings in enumerate(jobs):
-            _check_job(session, settings, folder / str(number), progress)
+    with open_progress(run.progress) as progress:
+        progress.stage("check")
+        jobs, launcher = compose_jobs(listed, composer, folder), Launcher.of(composer, overrides, folder)
+        check_jobs(jobs, session, composer, progress)
+        sweep = _Sweep(session, jobs, SweepSummary(folder))
+        require_same_files(sweep.contents, jobs[0].settings)
+        if growth := cache_growth(jobs):
+            progress.note(growth)
+        if launcher and not run.dry_run:
+            _download_for_workers(session, jobs, progress)
 
     with run_folder.claim(folder):
         starting(folder)
-        for number in range(len(jobs)):
-            (folder / str(number)).mkdir(exist_ok=True)  # a job that dies without a word still gets its row
-        own = [override for override in overrides if key_of(override) != "output_dir"]
-        _launch(session, composer, [*own, to_override("output_dir", folder)])
+        run_folder.make_folders(job.folder for job in jobs)  # a job that dies without a word still gets its row
+        if launcher:
+            waiting = [job for job in jobs if not run_folder.is_finished(job.folder)]
+            tasks = [partial(_work, job.overrides, composer.config_dir, job.folder, job.swept) for job in waiting]
+            launcher.run(tasks, sweep.summary.refresh)
+        else:
+            sweep.run()
         session.unload()
-        paths = summarize_sweep(folder, show=first.progress == "bar")
-    results = [run_folder.read_result(folder / str(number)) for number in range(len(jobs))]
+        summary, report = sweep.summary.finish(show=run.progress == "bar")
+    results = [run_folder.read_result(job.folder) for job in jobs]
     lost = sum(result.get("status") not in ("ok", "planned") for result in results)
-    error: Failure = {"kind": "sweep", "message": f"{lost} of {len(jobs)} jobs failed or were skipped."}
-    outcome: Record = {"status": "failed" if lost else "planned" if first.dry_run else "ok"}
-    return {
-        "schema": SCHEMA,
-        **outcome,
-        "output_dir": str(folder),
-        **paths,
-        "jobs": results,
+    message = f"{lost} of {len(jobs)} jobs failed or were skipped."
+    error: Failure = {"kind": "sweep", "message": message + " Run it again to resume the lost ones." * ({} in results)}
+    outcome: Record = {
+        "status": "failed" if lost else "planned" if run.dry_run else "ok",
         "error": error if lost else None,
     }
+    paths: Record = {"output_dir": str(folder), "summary_path": str(summary), "report_path": str(report)}
+    return {"schema": SCHEMA, **outcome, **paths, "jobs": results}
 
 
-def _check_job(session: Session, settings: Settings, folder: Path, progress: Progress) -> None:
-    """Without the hardware, since the jobs may run on other machines. The job itself records why it is skipped."""
-    graph = wire(settings)
-    differs: str | bool | None = "it cannot run now"
-    try:
-        check_backend(settings)
-        request = resolve_request(settings.request, settings.model, settings.hardware.default_canvas_limit)
-        differs = run_folder.holds_work(folder) and difference(folder, identify(settings, request), settings.config_dir)
-        session.plan(settings, request, graph, offline=True)
-    except H3Error as error:
-        progress.warn(f"Job {folder.name} will be skipped: {error}")
-    if run_folder.holds_work(folder) and differs:
-        raise RequestError(
-            f"{folder} holds a job with other settings: {differs}. Repeat that sweep exactly, or change output_dir."
-        )
+@dataclass
+class _Sweep:
+    session: Session
+    jobs: list[SweepJob]
+    summary: SweepSummary
+    unmeasured: list[SweepJob] = field(default_factory=list)  # finished, and waiting for their exact run
+
+    def __post_init__(self) -> None:
+        finished = [
+            (job, run_folder.read_result(job.folder)) for job in self.jobs if run_folder.is_finished(job.folder)
+        ]
+        self.contents = {item for _, record in finished for item in record.get("contents", {}).items()}
+        self.unmeasured += [job for job, record in finished if job.exact and "distances" not in record]
+
+    def run(self) -> None:
+        work = self._in_order()
+        started = time.monotonic()
+        for done, item in enumerate(work):
+            self.session.jobs_to_come = len(work) - done
+            left = f", about {duration((time.monotonic() - started) / done * (len(work) - done))} left" if done else ""
+            with open_progress(item.settings.run.progress) as progress:
+                require_same_files(self.contents, item.settings)
+                if isinstance(item, ExactRun):
+                    with suppress(H3Error):  # each of its jobs tries again, and records why it failed
+                        item.render(self.session, progress)
+                else:
+                    shown = " ".join(f"{key}={value}"[:60] for key, value in item.swept.items())
+                    progress.note(f"Job {item.folder.name} ({done + 1} of {len(work)}{left}): {shown}")
+                    self._render(item, progress)
+                self._measure(
+                    [job for job in self.unmeasured if job.exact and run_folder.is_finished(job.exact.folder)], progress
+                )
+            self.summary.refresh()
+        with open_progress(self.jobs[0].settings.run.progress) as progress:
+            self._measure(list(self.unmeasured), progress)
+
+    def _in_order(self) -> list[SweepJob | ExactRun]:
+        """What is left to do. The exact runs that no job already is go with the jobs that have their weights."""
+        waiting = [job for job in self.jobs if not run_folder.is_finished(job.folder)]
+        measured = [job for job in (*waiting, *self.unmeasured) if job.exact and not job.settings.run.dry_run]
+        supplied = {arithmetic_of(job.settings) for job in measured}
+        exact = {job.exact.folder: job.exact for job in measured if job.exact and job.exact.arithmetic not in supplied}
+        by_weights: dict[str, list[SweepJob | ExactRun]] = {}
+        work: list[SweepJob | ExactRun] = [
+            *waiting,
+            *(own for own in exact.values() if not run_folder.is_finished(own.folder)),
+        ]
+        for item in work:
+            by_weights.setdefault(weights_of(item.settings), []).append(item)
+        return [item for items in by_weights.values() for item in items]
+
+    def _render(self, job: SweepJob, progress: Progress) -> None:
+        record = _run(self.session, job, progress)
+        self.contents |= record.get("contents", {}).items() if record["status"] == "ok" else set()
+        if job.exact and record["status"] == "ok":
+            if arithmetic_of(job.settings) == job.exact.arithmetic:
+                job.exact.take_from(job.folder)
+            self.unmeasured.append(job)
+        else:
+            _follow_up(self.session, job, record, None, progress)
+
+    def _measure(self, jobs: list[SweepJob], progress: Progress) -> None:
+        for job in jobs:
+            self.unmeasured.remove(job)
+            _follow_up(self.session, job, run_folder.read_result(job.folder), job.exact, progress)
 
 
-def _launch(session: Session, composer: Composer, overrides: list[str]) -> None:
-    # A launcher's workers are new processes, which must find this code.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
-    here = not any(key_of(override) == "hydra/launcher" for override in overrides)
-    try:
-        multirun(
-            composer.loader,
-            partial(_run_job, session if here else None, composer.expand(overrides), composer.config_dir),
-            overrides,
-        )
-    except Exception as error:
-        if not type(error).__module__.startswith("submitit"):
-            raise
-        message = f"A worker was lost: {readable(str(error)).splitlines()[0]} Run the sweep again to resume it."
-        print_failure({"kind": "resource", "message": message})
+def _run(session: Session, job: SweepJob, progress: Progress) -> Record:
+    record = session.run(job.settings, job.folder, progress, refused="skipped", facts={"swept": job.swept})
+    if error := record["error"]:
+        progress.warn(f"Job {job.folder.name}: {error.get('traceback', '')}{error['message']}")
+    return record
 
 
-def _run_job(session: Session | None, jobs: list[list[str]], config_dir: str | None, config: DictConfig) -> None:
-    """Never raises for a failed job, which would end the sweep."""
-    hydra = HydraConfig.get()
-    settings = Composer(config_dir).settings(jobs[int(hydra.job.num)])
-    sweep, number = Path(str(settings.run.output_dir)), int(hydra.job.num)
-    folder = sweep / str(number)
-    with open_progress(settings.run.progress) as progress:
-        chosen = " ".join(override[:60] for override in settings.overrides if key_of(override) != "output_dir")
-        finished = run_folder.is_finished(folder)
-        progress.note(f"Job {number} ({number + 1} of {len(jobs)}){' is already done' if finished else ''}: {chosen}")
-        if not finished and (error := run_job(session or Session(), settings, folder, progress, sweep=sweep)["error"]):
-            progress.warn(f"Job {number}: {error.get('traceback', '')}{error['message']}")
+def _follow_up(session: Session, job: SweepJob, record: Record, exact: ExactRun | None, progress: Progress) -> None:
+    if not job.settings.run.dry_run and run_folder.read_result(job.folder).get("seconds") == record["seconds"]:
+        follow_up(session, job.settings, job.folder, record, exact, job.folder.parent.name, progress)
+
+
+def _work(overrides: list[str], config_dir: str | None, folder: Path, swept: dict[str, object]) -> None:
+    """One job in a launcher's worker."""
+    composer, session = Composer(config_dir, overrides), Session()
+    job = SweepJob(folder, overrides, composer.settings(overrides), swept)
+    with open_progress(job.settings.run.progress) as progress:
+        record = _run(session, job, progress)
+        measured = record["status"] == "ok" and wants_distances(job.settings)
+        exact = ExactRun.of(job.settings, composer, folder.parent / "references") if measured else None
+        _follow_up(session, job, record, exact, progress)
+
+
+def _download_for_workers(session: Session, jobs: Sequence[SweepJob], progress: Progress) -> None:
+    """Once, and here: a cluster's nodes may have no network, and its disks no working locks."""
+    for job in jobs:
+        if job.plan and job.plan.downloads():
+            plan = session.plan(job.settings, job.plan.request, wire(job.settings), offline=False)
+            download(plan.downloads(), Log(job.folder, progress))

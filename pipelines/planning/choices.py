@@ -25,6 +25,11 @@ def check_backend(settings: Settings) -> None:
         choices = "none, fp8 or fp8_te" if hardware.backend == "torch" else "none, int8, int6 or int4"
         raise RequestError(f"{both} are of different back ends. On {hardware.backend}, use quantization={choices}.")
     quantization.check(hardware.dtype)
+    if (encoder := quantization.text_encoder) and (encoder == "fp8") != (hardware.backend == "torch"):
+        choices = "fp8" if hardware.backend == "torch" else "int8, int6 or int4"
+        raise RequestError(f"On {hardware.backend}, quantization.text_encoder can be {choices}, and not {encoder}.")
+    if encoder and not settings.run.weight_cache:
+        raise RequestError("quantization.text_encoder is kept in the weight cache, so it needs weight_cache=true.")
     if needs.cuda_only and hardware.device != "cuda":
         raise RequestError(f"{both} do not go together: it needs CUDA. Use quantization=fp8.")
     if needs.min_capability and hardware.device == "cuda" and hardware.dtype == "float32":

@@ -1,6 +1,7 @@
 """A plan as a person reads it, and as fields of the result."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 
 from rich.console import Console
 from rich.table import Table
@@ -12,9 +13,11 @@ from components.h3.tiles import count_video_tiles
 from components.machine import disks
 from components.weights.adapters.adapter import Adapter
 from components.weights.adapters.report import planned
+from components.weights.cache.encoders import BITS_PER_WEIGHT
+from components.weights.sources.tiny_decoder import ADDRESS, DOWNLOAD_BYTES
 from pipelines.configuration.stages import INPUTS
 from pipelines.graph import Graph
-from pipelines.planning.placement import MemoryPlan
+from pipelines.planning.placement import MemoryPlan, plan_memory
 from pipelines.planning.plan import Plan
 from pipelines.record import Record
 
@@ -75,9 +78,14 @@ def print_plan(plan: Plan, graph: Graph, memory: MemoryPlan) -> None:
             ("Attention", " ".join([denoising.attention.name, *options])),
             ("Placement", ", ".join(placements)),
         ]
+        lines += [("", advice) for advice in _to_keep_in_memory(plan, graph, memory)]
+    if (tiny := plan.settings.decoder) and not tiny.is_downloaded(plan.cache.folder):
+        lines.append(("Decoder", f"TAEH3, {format_bytes(DOWNLOAD_BYTES)} from {ADDRESS}"))
     lines.append(("To download", format_bytes(sum(downloads.values())) if downloads else "nothing"))
     lines += [("", f"{format_bytes(size):>10}  {file}") for file, size in downloads.items()]
     lines += [("Disk", line + ("" if fits else ": too little")) for line, fits in disks(plan.disk_needs())]
+    if plan.settings.hardware.device == "metal" and downloads and plan.settings.choices["model"] == "fasth3_v2":
+        lines.append(("", "model=fasth3_v2_compact needs about a third of this download."))
     for label, text in [*lines, ("", "")]:
         console.print(f"{label:<13}{text}".rstrip())
 
@@ -88,6 +96,22 @@ def print_plan(plan: Plan, graph: Graph, memory: MemoryPlan) -> None:
     device, host = map(format_bytes, memory.available)
     table.add_row("available", "", "" if plan.settings.hardware.device == "cpu" else device, host)
     console.print(table, soft_wrap=False)
+
+
+def _to_keep_in_memory(plan: Plan, graph: Graph, memory: MemoryPlan) -> Iterator[str]:
+    """On a Mac, the finest quantization with which no block is streamed."""
+    own, hardware = plan.transformer, plan.settings.hardware
+    if hardware.device != "metal" or hardware.placements.transformer != "auto":
+        return
+    if memory.holdings["transformer"].placement != "streamed":
+        yield f"quantization={own.quantization.name} keeps the transformer in memory."
+        return
+    for name in ("int8", "int6", "int4"):
+        size = replace(own.size, bits_per_weight=BITS_PER_WEIGHT[name])
+        other = plan_memory(replace(plan, denoising=replace(own, size=size)), graph, memory.available.device, False)
+        if other.holdings["transformer"].placement != "streamed":
+            yield f"quantization={name} would keep the transformer in memory."
+            return
 
 
 def _describe(adapter: Adapter) -> str:

@@ -16,8 +16,8 @@ from pipelines.planning.plan import Plan
 PROCESS_BYTES = 600 << 20  # Python and the libraries
 RING_ROUNDING = 1.6  # PyTorch rounds the pinned buffers that layers pass through up to powers of two
 # The share of memory that a plan aims to stay within. The estimates leave out fragmentation and the frameworks'
-# workspaces, and a Mac also runs its owner's other programs.
-COMFORTABLE_SHARE = {"cpu": 0.9, "cuda": 0.9, "metal": 0.8}
+# workspaces. On a Mac it is a share of the GPU's working set, which already leaves the rest to other programs.
+COMFORTABLE_SHARE = 0.9
 # The relative time that a holding adds to a request, from the bytes that it moves and how often it moves them:
 # staged and streamed from the host, then staged and streamed from the disk.
 _COSTS: dict[LargeModel, tuple[int, ...]] = {
@@ -56,7 +56,7 @@ class MemoryPlan:
 def plan_memory(plan: Plan, graph: Graph, device_bytes: int | None, reuse: bool) -> MemoryPlan:
     """`device_bytes` is None where the device was not looked at. `reuse` says that more requests will follow."""
     hardware, footprints = plan.settings.hardware, [declared.memory(plan) for declared in graph.declared]
-    available, comfortable = _available(hardware, device_bytes), COMFORTABLE_SHARE[hardware.device]
+    available = _available(hardware, device_bytes)
     # Pinned memory cannot be paged out, so it must not count on what other programs are using.
     pinnable = available.host if hardware.host_memory_gib else host_memory_free()
     blocks = plan.files.config.blocks if plan.denoising else 1
@@ -66,8 +66,8 @@ def plan_memory(plan: Plan, graph: Graph, device_bytes: int | None, reuse: bool)
         holdings: Holdings = dict(zip(get_args(LargeModel), held, strict=True))
         candidate = MemoryPlan(holdings, dict(_needs(graph, footprints, holdings, hardware, reuse)), available)
         pins = any(holding.on_host for holding in held)
-        if not pins or max(need.host for need in candidate.needs.values()) <= comfortable * pinnable:
-            if candidate.share_used() <= comfortable:
+        if not pins or max(need.host for need in candidate.needs.values()) <= COMFORTABLE_SHARE * pinnable:
+            if candidate.share_used() <= COMFORTABLE_SHARE:
                 return candidate
             tried.append(candidate)
     return min(tried, key=MemoryPlan.share_used)

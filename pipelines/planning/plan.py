@@ -1,17 +1,21 @@
 """A job's plan: the request, the files that its stages declare, and what each `auto` became."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 from components.errors import RequestError
-from components.files import user_path
+from components.files import on_one_disk, user_path
 from components.footprint import TransformerSize, output_bytes
 from components.h3.attention import AttentionPolicy
 from components.h3.prompt import MAX_PROMPT_TOKENS, PICTURE_EXTRA_ROWS
 from components.h3.schedule import Schedule
+from components.h3.step_cache import FEW_STEPS
 from components.machine import DiskNeeds
 from components.request import Request
 from components.weights.cache.keys import Packing, description_of
+from components.weights.cache.store import Cache
 from components.weights.inventory import Inventory, PartFiles
 from components.weights.model import PartName
 from components.weights.sources.addresses import hub_cache
@@ -41,6 +45,17 @@ class Plan:
     parts: Mapping[PartName, PartFiles]  # those that the stages declare
     denoising: TransformerPlan | None  # None if no stage declares the transformer
     warnings: tuple[str, ...]
+    jobs_to_come: int = 1  # this one among them
+
+    @cached_property
+    def cache(self) -> Cache:
+        """It leaves room for the outputs."""
+        cache, (folder, size) = self.settings.run.cache, self._output
+        return replace(cache, reserved_bytes=size * self.jobs_to_come * on_one_disk(cache.folder, folder))
+
+    @property
+    def _output(self) -> tuple[Path, int]:
+        return user_path(self.settings.run.output_dir or "outputs"), output_bytes(self.request.geometry)
 
     @property
     def transformer(self) -> TransformerPlan:
@@ -72,19 +87,27 @@ class Plan:
             )
         return {file: files[file] for file in sorted(files, key=str) if not file.is_downloaded()}
 
+    def contents(self) -> dict[str, str]:
+        weights = [file for part in self.parts.values() for file in part.source.files]
+        weights += [*self.files.source.files, *(a.file for a in self.files.adapters)] if self.denoising else []
+        return self.files.contents(weights)
+
     def disk_needs(self) -> DiskNeeds:
         """What the job will add."""
         run, own, needs = self.settings.run, self.denoising, {}
         if downloads := self.downloads():
             needs["download"] = hub_cache(), sum(downloads.values())
         if own and own.packing.quantized and run.weight_cache and not own.packing.as_arrived:
-            held = run.cache.holds(description_of(self.files.source, self.files.adapters, own.packing))
+            held = run.cache.holds("weights", description_of(self.files.source, self.files.adapters, own.packing))
             needs |= {} if held else {"cache": (run.cache.folder, own.size.stored_bytes)}
-        return needs | {"output": (user_path(run.output_dir or "outputs"), output_bytes(self.request.geometry))}
+        encoder = self.files.prompt.stored if "text" in self.parts else None
+        if encoder and not run.cache.holds("encoders", encoder.description):
+            needs["encoder's cache"] = run.cache.folder, encoder.expected_bytes
+        return needs | {"output": self._output}
 
 
 def make_plan(settings: Settings, request: Request, files: Inventory, stages: Sequence[Declared]) -> Plan:
-    names = [name for own in stages for name in (*own.files, *(own.picture_files if request.keyframes else ()))]
+    names = [name for own in stages for name in (*own.files, *own.files_for(settings, request))]
     warnings: list[str] = []
     denoising = _plan_transformer(settings, files, warnings) if "transformer" in names else None
     parts = {name: files.part(name) for name in names if name != "transformer"}
@@ -95,6 +118,8 @@ def make_plan(settings: Settings, request: Request, files: Inventory, stages: Se
 
         Tokenizer(files.prompt.tokenizer[0].parent).text(request.prompt)
     _ = [part.source for part in parts.values()]
+    if settings.decoder and settings.decoder.path:
+        settings.decoder.part(settings.run.cache.folder)
     return Plan(settings, request, files, parts, denoising, tuple(warnings))
 
 
@@ -105,6 +130,11 @@ def _plan_transformer(settings: Settings, files: Inventory, warnings: list[str])
     warnings += [*source.warnings, *(warning for adapter in adapters for warning in adapter.warnings)]
     schedule = choose_schedule(settings, recipe, source, adapters, warnings.append)
     attention = choose_attention(settings, recipe, source, adapters, schedule.steps, warnings.append)
+    if settings.step_cache and schedule.steps < FEW_STEPS:
+        warnings.append(
+            f"step_cache={settings.step_cache.name} is made for about 50 steps. With {schedule.steps}, "
+            "each skipped step changes the clip a great deal."
+        )
     packing = choose_packing(settings, source, adapters, warnings.append)
 
     branching = (

@@ -8,14 +8,16 @@ from components.h3.layout import Floats
 from components.latents import from_vae_scale, normalized_pixels, sample_posterior
 from components.media.pictures import save_png
 from components.request import Keyframe
+from components.weights.cache.entry import cache_key
+from components.weights.cache.keys import keyed_reading
 from components.weights.cache.prompts import EncodedPrompt, cached_prompt
-from components.weights.cache.store import cache_key
+from components.weights.cache.store import Cache
 from components.weights.inventory import PartFiles, PromptFiles
-from pipelines.configuration.settings import RunSettings
 from pipelines.engine import Engine
 from pipelines.graph import Declared
 from pipelines.log import Log
 from pipelines.record import Reported
+from pipelines.stages.encoder import with_encoder
 
 Keyframes = tuple[Keyframe, ...]
 
@@ -29,33 +31,41 @@ def save_keyframes(keyframes: Keyframes, log: Log) -> Keyframes:
 
 @Declared(
     files=("text",),
-    picture_files=("vision",),
+    files_for=lambda settings, request: ("vision",) if request.keyframes else (),
     memory=lambda plan: footprint.encoding_prompt(
         plan.settings.hardware, plan.weights_of("text"), plan.weights_of("vision"), plan.estimated_text_rows
     ),
 )
 def encode_prompt(
-    prompt: str, keyframes: Keyframes, encoder: PromptFiles, width: int, run: RunSettings, engine: Engine, log: Log
+    prompt: str,
+    keyframes: Keyframes,
+    encoder: PromptFiles,
+    width: int,
+    use_cache: bool,
+    cache: Cache,
+    engine: Engine,
+    log: Log,
 ) -> Reported[EncodedPrompt]:
     def encode() -> EncodedPrompt:
-        return _encode(prompt, keyframes, encoder, width, engine, log)
+        return with_encoder(encoder, lambda: _encode(prompt, keyframes, encoder, width, engine, log), log)
 
-    if not run.prompt_cache:
+    if not use_cache:
         return Reported(encode(), {"prompt_cache": {"key": None, "hit": False}})
     key = cache_key(
         encoder=encoder.text.content + (encoder.vision.content if keyframes else []),
-        config=encoder.text.part.config,
+        config=with_encoder(encoder, lambda: encoder.text.part.config, log),
         tokenizer=encoder.tokenizer_content + ([encoder.processor_content] if keyframes else []),
         arithmetic=[engine.hardware.backend, engine.hardware.device, engine.hardware.dtype],
         prompt=prompt,
         pictures=[[frame.pixels.shape, frame.digest] for frame in keyframes],
+        **keyed_reading(encoder.text.source.reading, encoder.vision.source.reading if keyframes else None),
     )
-    encoded, hit = cached_prompt(run.cache.entry("prompts", key), encode, log)
+    encoded, hit = cached_prompt(cache, key, encode, log)
     return Reported(encoded, {"prompt_cache": {"key": key, "hit": hit}})
 
 
 @Declared(
-    picture_files=("picture_encoder",),
+    files_for=lambda settings, request: ("picture_encoder",) if request.keyframes else (),
     memory=lambda plan: footprint.encoding_pictures(plan.weights_of("picture_encoder"), plan.request.geometry),
 )
 def encode_keyframes(keyframes: Keyframes, vae: PartFiles, engine: Engine, log: Log) -> list[Floats]:
@@ -94,6 +104,7 @@ def _encode(
         encoder.preload()
     hidden = encoder.encode(tokens, seen, log.tick)
     encoder.release()
+    files.require_unchanged()
     if not hidden.isfinite().all():
         raise NumericError("The text encoder produced NaN or Inf. Check that its files are whole.")
     return EncodedPrompt(hidden, tokens.is_vision)

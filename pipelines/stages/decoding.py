@@ -1,5 +1,6 @@
 """Latents to sound and to the MP4. Each chunk of frames is encoded while the next one is decoded."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,16 +9,20 @@ from numpy.typing import NDArray
 
 from components import footprint
 from components.errors import NumericError
+from components.files import file_state
 from components.h3.geometry import Geometry
 from components.h3.layout import Floats
 from components.latents import Latents, to_vae_scale
 from components.media.mp4 import write_mp4
 from components.media.sound import fit_sound
 from components.tracking.distances import psnr
+from components.weights.cache.store import Cache
 from components.weights.inventory import PartFiles
+from components.weights.sources.tiny_decoder import TinyDecoder
 from pipelines.engine import Engine
 from pipelines.graph import Declared
 from pipelines.log import Log
+from pipelines.planning.plan import Plan
 from pipelines.record import Reported
 from pipelines.run_folder import VIDEO
 from pipelines.stages.conditioning import Keyframes
@@ -36,11 +41,15 @@ def decode_audio(latents: Latents, vae: PartFiles, engine: Engine, log: Log) -> 
     return decode(to_vae_scale(latents.audio, vae.part)), int(vae.part.config.get("sampling_rate", 32000))
 
 
+def _video_memory(plan: Plan) -> footprint.Footprint:
+    if plan.settings.decoder:
+        return footprint.decoding_tiny(plan.request.geometry)
+    return footprint.decoding_video(plan.settings.hardware, plan.weights_of("video_decoder"), plan.request.geometry)
+
+
 @Declared(
-    files=("video_decoder",),
-    memory=lambda plan: footprint.decoding_video(
-        plan.settings.hardware, plan.weights_of("video_decoder"), plan.request.geometry
-    ),
+    files_for=lambda settings, request: () if settings.decoder else ("video_decoder",),
+    memory=_video_memory,
     writes=True,
 )
 def decode_video(
@@ -49,16 +58,23 @@ def decode_video(
     keyframes: Keyframes,
     geometry: Geometry,
     vae: PartFiles,
+    tiny: TinyDecoder | None,
+    cache: Cache,
     engine: Engine,
     log: Log,
 ) -> Reported[Path]:
     with log.loading():
-        decoder = engine.model("vae", vae.identity, lambda held: engine.backend.video_decoder(vae.part, held))
+        if tiny:
+            state = tiny, file_state(tiny.file(cache.folder))
+            decoder = engine.model("vae", state, lambda held: engine.backend.tiny_decoder(tiny.part(cache.folder)))
+            log.note(f"This is a draft. For the full picture: pipeline=decode {shlex.quote(f'replay={log.folder}')}")
+        else:
+            decoder = engine.model("vae", vae.identity, lambda held: engine.backend.video_decoder(vae.part, held))
         decoder.preload()
     ends: dict[str, NDArray[np.uint8]] = {}
 
     def chunks() -> Iterator[NDArray[np.uint8]]:
-        for chunk in decoder.decode(to_vae_scale(latents.video, vae.part), log.tick):
+        for chunk in decoder.decode(latents.video if tiny else to_vae_scale(latents.video, vae.part), log.tick):
             ends.setdefault("first", chunk[0].copy())
             ends["last"] = chunk[-1].copy()
             yield chunk

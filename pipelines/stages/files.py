@@ -5,25 +5,34 @@ from collections.abc import Mapping
 from components.errors import ResourceError
 from components.files import format_bytes
 from components.weights.cache.prepared import Prepared
+from components.weights.cache.store import Cache
 from components.weights.inventory import PartFiles
 from components.weights.model import PartName
 from components.weights.sources.location import Location
+from components.weights.sources.tiny_decoder import TinyDecoder
 from components.weights.sources.transformer_source import check_payload
-from pipelines.configuration.settings import RunSettings
 from pipelines.engine import Engine
 from pipelines.graph import Declared
 from pipelines.log import Log
 from pipelines.planning.plan import TransformerPlan
 
+Parts = Mapping[PartName, PartFiles]
+
 
 @Declared(once=True)
-def download_parts(parts: Mapping[PartName, PartFiles], engine: Engine, log: Log) -> None:
-    _download_with(parts, {}, engine, log)
+def download_parts(parts: Parts, tiny: TinyDecoder | None, cache: Cache, engine: Engine, log: Log) -> None:
+    _download_with(parts, {}, tiny, cache, engine, log)
 
 
 @Declared(files=("transformer",), once=True)
 def gather_files(
-    transformer: TransformerPlan, parts: Mapping[PartName, PartFiles], run: RunSettings, engine: Engine, log: Log
+    transformer: TransformerPlan,
+    parts: Parts,
+    tiny: TinyDecoder | None,
+    use_cache: bool,
+    cache: Cache,
+    engine: Engine,
+    log: Log,
 ) -> Prepared:
     files, packing, backend = transformer.files, transformer.packing, engine.backend
     source, adapters = files.source, files.adapters
@@ -31,27 +40,30 @@ def gather_files(
     def prepare() -> Prepared:
         weight_format = transformer.quantization.build(packing.dtype) or backend.unquantized()
         weights = source, adapters, files.config, packing, weight_format
-        return Prepared(*weights, backend.merge_device, run.cache, run.weight_cache)
+        return Prepared(*weights, backend.merge_device, use_cache, files.require_unchanged, cache, log)
 
-    prepared = engine.keep("files", (files, packing, run.weight_cache), prepare)
+    prepared = engine.keep("files", (files, packing, use_cache), prepare)
+    prepared.cache, prepared.log = cache, log
     # Adapters come first: they are small, and one that is refused should not cost the other downloads.
-    _download({adapter.file: adapter.size for adapter in adapters}, log)
+    download({adapter.file: adapter.size for adapter in adapters}, log)
     in_memory = engine.has("transformer", prepared.identity)
+    for warning in prepared.warnings:
+        log.warn(warning)
     if not in_memory:
-        prepared.check_adapters()
+        cache.clear_leftovers()
         prepared.read_ahead()
 
     missing_rows, converted = prepared.missing_rows(transformer.schedule), in_memory or prepared.is_converted()
     needs_source = not converted or bool(missing_rows)
     absent = [file for file in source.files if needs_source and not file.is_downloaded()]
-    if absent and run.cache.was_converted(source.location) and not files.model.settings.download_again:
+    if absent and cache.was_converted(source.location) and not files.model.settings.download_again:
         lacking = f"the AdaLN rows of timestep {missing_rows[0]:.6g}" if converted else "weights for these settings"
         raise ResourceError(
             f"The cache lacks {lacking}, and their source in {source.location} was deleted: "
             f"{', '.join(file.name for file in absent)}. Use the settings that were converted, or add "
             f"model.download_again=true to fetch {format_bytes(sum(source.files[file] for file in absent))}."
         )
-    _download_with(parts, {file: source.files[file] for file in absent}, engine, log)
+    _download_with(parts, {file: source.files[file] for file in absent}, tiny, cache, engine, log)
     if needs_source and not in_memory:
         check_payload(source)
     if "text" in parts:
@@ -59,18 +71,22 @@ def gather_files(
     return prepared
 
 
-def _download_with(parts: Mapping[PartName, PartFiles], more: Mapping[Location, int], engine: Engine, log: Log) -> None:
+def _download_with(
+    parts: Parts, more: Mapping[Location, int], tiny: TinyDecoder | None, cache: Cache, engine: Engine, log: Log
+) -> None:
     """All at once, so that the space for them is checked once, and only when the libraries are known to load."""
     if parts:
         with log.loading():
             engine.backend.import_libraries()
-    _download({**more, **{file: size for part in parts.values() for file, size in part.source.files.items()}}, log)
+    if tiny and parts:
+        engine.keep("tiny decoder's file", (tiny, cache.folder), lambda: tiny.fetch(cache.folder, log.tick))
+    download({**more, **{file: size for part in parts.values() for file, size in part.source.files.items()}}, log)
 
 
-def _download(files: Mapping[Location, int], log: Log) -> None:
+def download(files: Mapping[Location, int], log: Log) -> None:
     if absent := {file: size for file, size in files.items() if not file.is_downloaded()}:
-        from components.weights.sources.download import download
+        from components.weights.sources.download import download as fetch
         from components.weights.sources.hub import HubPath
 
         log.note(f"Downloading {len(absent)} files ({format_bytes(sum(absent.values()))}).")
-        download([file for file in absent if isinstance(file, HubPath)], log.tick)
+        fetch([file for file in absent if isinstance(file, HubPath)], log.tick)

@@ -1,5 +1,6 @@
 """A run's latents on disk. They are saved before decoding, so that no later fault costs the denoising."""
 
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,18 +10,18 @@ from components.h3.geometry import Geometry
 from components.latents import Latents
 from pipelines.graph import Declared
 from pipelines.log import Log
-from pipelines.run_folder import LATENTS, finishing_command
+from pipelines.run_folder import LATENTS
 
 
 @Declared(writes=True)
-def save_latents(latents: Latents, config_dir: str | None, log: Log) -> Latents:
+def save_latents(latents: Latents, log: Log) -> Latents:
     try:
         latents.save(log.folder / LATENTS)
     except ResourceError as error:
         rescue = Path(tempfile.mkdtemp(prefix="h3run-rescued-"))
         latents.save(rescue / LATENTS)
         shutil.copytree(log.folder / ".hydra", rescue / ".hydra")
-        command = finishing_command(log.folder, config_dir, saved_in=rescue)
+        command = f"{log.finishing_command} {shlex.quote(f'replay={rescue}')}"
         raise ResourceError(f"{error} The latents are saved in {rescue}. To finish the run: {command}") from error
     return latents
 

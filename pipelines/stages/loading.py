@@ -8,20 +8,22 @@ from components.errors import RequestError
 from components.h3.schedule import Schedule
 from components.hardware import Holding
 from components.weights.adapters.report import MergeReport, applied
+from components.weights.cache.entry import CacheUnwritable
 from components.weights.cache.prepared import Prepared
-from components.weights.cache.store import CacheUnwritable
 from pipelines.engine import Engine
 from pipelines.graph import Declared
 from pipelines.log import Log
 from pipelines.planning.plan import TransformerPlan
 from pipelines.record import Record, Reported
 from pipelines.stages.conditioning import Keyframes
+from pipelines.stages.encoder import convert_encoder
 
 
 @dataclass(frozen=True)
 class LoadedTransformer:
     transformer: Transformer
     modulation: ModulationTable
+    key: str  # stands for the weights and their format
 
 
 @Declared(files=("transformer",), memory=lambda plan: plan.transformer.size.loading())
@@ -34,7 +36,7 @@ def load_transformer(
         # An unquantized copy is no quicker to read than its source, unless that would be converted in every forward.
         if files.use_cache and not files.packing.as_arrived and (files.packing.quantized or holding.reads_every_step):
             try:
-                files.convert(transformer.size.stored_bytes, log)
+                files.convert(transformer.size.stored_bytes)
             except CacheUnwritable as error:
                 log.warn(f"The converted weights are not cached. {error}")
         units = files.units(pinned=engine.hardware.device == "cuda" and not holding.on_host)
@@ -50,17 +52,32 @@ def load_transformer(
         model = engine.model("transformer", files.identity, build)
         model.occupy(log.tick)
     merges: list[MergeReport] = engine.keep("merges", files.identity, list)
-    return Reported(LoadedTransformer(model, table), facts | _facts(files, merges, hit, in_memory, log))
+    return Reported(
+        LoadedTransformer(model, table, f"{files.entry.folder.name} {files.weight_format}"),
+        facts | _facts(files, merges, hit, in_memory, log),
+    )
 
 
-@Declared(files=("transformer",), memory=lambda plan: plan.transformer.size.converting(), once=True)
+@Declared(
+    files=("transformer",),
+    files_for=lambda settings, request: ("text",) if settings.quantization.text_encoder else (),
+    memory=lambda plan: plan.transformer.size.converting(),
+    once=True,
+)
 def convert(files: Prepared, transformer: TransformerPlan, log: Log) -> Reported[None]:
+    if encoder := transformer.files.prompt.stored:
+        convert_encoder(transformer.files.prompt, log)
+        encoder.entry.keep()
+        log.note(f"The converted text encoder is in {encoder.entry.folder}.")
+        if files.packing.as_arrived:
+            return Reported(None, {})
     if files.packing.as_arrived or not files.use_cache:
         reason = f"{files.source.location} is used as it is" if files.use_cache else "weight_cache=false"
         raise RequestError(f"There is nothing for pipeline=convert to do: {reason}.")
     hit = files.is_converted()
-    files.convert(transformer.size.stored_bytes, log)
+    files.convert(transformer.size.stored_bytes)
     _modulation(files, transformer.schedule, False, transformer, log)
+    files.keep()
     log.note(f"The converted weights are in {files.entry.folder}.")
     return Reported(None, _facts(files, files.units(pinned=False).reports(), hit, False, log))
 
@@ -74,11 +91,13 @@ def _modulation(
     facts: Record = {}
     if files.source.baked_timesteps:
         timesteps = sorted({t for forward in schedule.timesteps() for t in forward[: 2 + with_keyframes]})
-        rows, error = files.row_supply.baked_rows(timesteps, transformer.files.model.downloaded_own_transformer, log)
+        rows, error = files.row_supply.baked_rows(
+            timesteps, transformer.files.model.downloaded_own_transformer, files.cache, log
+        )
         if error is not None:
             facts["keyframe_modulation"] = {"method": "approximate" if error else "exact", "error": error}
     else:
-        rows = files.row_supply.rows(schedule.distinct_timesteps(), log)
+        rows = files.row_supply.rows(schedule.distinct_timesteps(), files.cache, log)
     files.supplied.add(schedule)
     return modulation_table(rows, schedule, with_keyframes), facts
 

@@ -46,11 +46,11 @@ for line in sys.stdin:
 MOMENTS = [
     ("pathlib", "Path.replace", 2),  # part of the saved config
     ("components.torch_backend.text_encoder", "TextEncoder.encode", 1),
-    ("components.weights.cache.store", "write_json", 1),  # a prompt's encoding without its manifest
-    ("components.weights.cache.timestep_rows", "save_tensors", 2),  # some of the AdaLN rows
+    ("components.weights.cache.entry", "write_json", 1),  # a prompt's encoding without its manifest
+    ("components.weights.cache.timestep_rows", "save_sealed", 2),  # some of the AdaLN rows
     ("components.weights.cache.conversion", "Converter.unit", 1),
     ("components.weights.cache.conversion", "Converter.unit", 3),
-    ("components.weights.cache.store", "write_json", 3),  # every unit, without the manifest
+    ("components.weights.cache.entry", "write_json", 3),  # every unit, without the manifest
     ("components.torch_backend.backend", "TorchBackend.all_finite", 3),
     ("components.torch_backend.decoders", "VideoDecoder._to_bytes", 2),  # half an MP4
     ("pipelines.run_folder", "write_json", 1),  # the MP4 without its result

@@ -14,6 +14,7 @@ from components.errors import RequestError, ResourceError
 from components.request import resolve_request
 from pipelines.configuration.arguments import parse_arguments
 from pipelines.configuration.composer import Composer
+from pipelines.configuration.job_list import list_jobs
 from pipelines.configuration.overrides import GROUPS, ROOT
 from pipelines.configuration.saved import save_config, with_replay
 from pipelines.session import wire
@@ -92,7 +93,9 @@ def test_any_prompt_survives_the_command_line_the_saved_config_and_a_replay(tmp_
 
 @pytest.mark.parametrize("prompt", AWKWARD, ids=range(len(AWKWARD)))
 def test_a_prompt_is_never_split_or_interpreted_under_multirun(prompt):
-    jobs = COMPOSER.expand(parse_arguments([f"prompt={prompt}", "seed=1,2", "-m"]).overrides)
+    jobs = [
+        job.overrides for job in list_jobs(COMPOSER, parse_arguments([f"prompt={prompt}", "seed=1,2", "-m"]).overrides)
+    ]
     assert len(jobs) == 2
     assert COMPOSER.settings(jobs[1]).request.prompt == prompt
 
@@ -113,7 +116,10 @@ def test_paths(tmp_path, monkeypatch):
     assert all(request_of(f"first_frame={path}").keyframes for path in ("IMG_0001 (1).jpg", "~/p.jpg", "a,b.png"))
 
     def swept(*argv):
-        return [COMPOSER.settings(job).request.first_frame for job in COMPOSER.expand(parse_arguments(argv).overrides)]
+        return [
+            COMPOSER.settings(job).request.first_frame
+            for job in [job.overrides for job in list_jobs(COMPOSER, parse_arguments(argv).overrides)]
+        ]
 
     assert swept("-m", "first_frame=a,b.png") == ["a,b.png"]
     assert swept("-m", "first_frame=null,IMG_0001 (1).jpg") == [None, "IMG_0001 (1).jpg"]
@@ -244,7 +250,7 @@ def test_mistakes(argv, message):
     [
         ("utf-8", "\n", True),
         ("utf-8", "\r\n", True),
-        ("utf-8-sig", "\r\n", False),
+        ("utf-8-sig", "\r\n", True),
         ("utf-16", "\r\n", False),
         ("cp1252", "\n", False),
     ],

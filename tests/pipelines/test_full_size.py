@@ -126,7 +126,7 @@ def test_every_stage_runs_at_full_size_on_one_device(release, tmp_path, monkeypa
         reader, "fill", lambda tensor, *_: tensor.numel() < 2**22 and tensor.view(-1).view(torch.uint8).zero_()
     )
     monkeypatch.setattr(digests, "sha256", str)
-    monkeypatch.setattr(merging, "check_finite", lambda adapter: None)
+    monkeypatch.setattr(merging, "check_finite", lambda adapter: [])
     monkeypatch.setattr(merging, "ACCELERATOR_CHUNK_ELEMENTS", 2**28)
     monkeypatch.setattr(decoding, "write_mp4", lambda path, frames, *_: chunks.extend(chunk.shape for chunk in frames))
     request = {"width": 1344, "height": 768, "frames": 124, "first_frame": picture(tmp_path / "first.png")}

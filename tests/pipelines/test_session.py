@@ -1,5 +1,6 @@
 """Sessions: warm requests, threads, progress and cancellation."""
 
+import re
 import sys
 import threading
 import weakref
@@ -45,7 +46,7 @@ def test_a_warm_request_opens_no_model_file_and_builds_no_module(
         paths = set(map(str, opened))
     assert str(second) in paths
     assert {path for path in paths if path.startswith((str(base_model), str(file.parent)))} == set()
-    assert {path for path in paths if path.endswith(".safetensors") and "/cache/" in path} == set()
+    assert {path for path in paths if re.search(r"/cache/(weights|adaln)/.*safetensors", path)} == set()
     assert built == []
     assert warm.record["weight_cache"]["in_memory"]
     monkeypatch.undo()

@@ -15,6 +15,7 @@ from components.tracking.progress import Progress
 from components.weights.cache.conversion import Converter
 from pipelines.configuration.arguments import parse_arguments
 from pipelines.configuration.composer import Composer
+from pipelines.configuration.job_list import list_jobs
 from pipelines.drivers.sweep import run_sweep
 from pipelines.log import Log
 from pipelines.session import Session
@@ -106,7 +107,7 @@ def test_a_piped_prompt_reaches_every_job():
     os.write(writer, b"from a pipe\n")
     os.close(writer)
     words = ["-m", "seed=1,2", f"prompt_file=/dev/fd/{reader}"]
-    jobs = Composer().expand(parse_arguments(words).overrides)
+    jobs = [job.overrides for job in list_jobs(Composer(), parse_arguments(words).overrides)]
     assert [Composer().settings(job).request.prompt for job in jobs] == ["from a pipe"] * 2
 
 

@@ -1,14 +1,15 @@
 """The content of files, for cache keys. A large file is hashed once, and again only when it changes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
-from components.errors import H3Error, ResourceError
-from components.files import read_json, sha256, write_json
-from components.weights.cache.store import Cache, cache_key, hub_identity
+from components.errors import ResourceError
+from components.files import sha256
+from components.weights.cache.entry import cache_key, read_note, write_note
+from components.weights.cache.store import Cache, hub_identity
 from components.weights.sources.location import Location
 
 REMEMBER_FROM_BYTES = 16 << 20
@@ -28,11 +29,18 @@ def file_digest(path: Path, store: Cache) -> str:
     return _remembered(path, store.folder / "digests" / f"{state}.json")
 
 
-@cache
+@lru_cache(maxsize=256)
 def _remembered(path: Path, note: Path) -> str:
-    with suppress(H3Error, KeyError):
-        return str(read_json(note)["sha256"])
+    if digest := (read_note(note) or {}).get("sha256"):
+        return str(digest)
     digest = sha256(path)
     with suppress(ResourceError):  # a read-only cache is reported where it costs more than a hash
-        write_json(note, {"sha256": digest})
+        write_note(note, {"sha256": digest})
     return digest
+
+
+def changed_since(contents: Mapping[str, str], store: Cache) -> list[str]:
+    """Of the files that a run recorded with their digests, those that are there and now hold something else."""
+    return [
+        name for name, digest in contents.items() if Path(name).is_file() and file_digest(Path(name), store) != digest
+    ]

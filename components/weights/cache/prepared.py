@@ -6,20 +6,30 @@ Importing this loads no tensor framework, since a pipeline's wiring names `Prepa
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from components.backend import Reporter, WeightFormat, Weights
-from components.files import read_ahead
+from components.errors import DamagedError
+from components.files import atomic, read_ahead
 from components.h3.config import TransformerConfig
 from components.h3.schedule import Schedule
 from components.tracking.memory import host_memory_free
 from components.weights.adapters.adapter import Adapter
 from components.weights.adapters.report import MergeReport
-from components.weights.cache.keys import Packing, description_of, transformer_entries
-from components.weights.cache.store import MERGE_VERSION, Cache, Entry
+from components.weights.cache.entry import MERGE_VERSION, CacheUnwritable, Entry
+from components.weights.cache.keys import (
+    Packing,
+    description_of,
+    hub_addresses,
+    require_source,
+    source_paths,
+    transformer_entries,
+)
+from components.weights.cache.store import Cache
 from components.weights.sources.transformer_source import TransformerSource
 
 if TYPE_CHECKING:
@@ -35,16 +45,20 @@ class Units:
     reports: Callable[[], list[MergeReport]]  # for each adapter
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Prepared:
+    """A session keeps it from job to job, and each job sets `cache` and `log` anew."""
+
     source: TransformerSource
     adapters: Sequence[Adapter]
     config: TransformerConfig
     packing: Packing
     weight_format: WeightFormat
     device: str  # where weights are summed and packed
-    cache: Cache
     use_cache: bool
+    require_unchanged: Callable[[], None]  # raises if a source was replaced since it was opened
+    cache: Cache
+    log: Reporter
     supplied: set[Schedule] = field(default_factory=set)  # whose AdaLN rows are known to be at hand
 
     @property
@@ -58,17 +72,19 @@ class Prepared:
 
     @cached_property
     def row_supply(self) -> RowSupply:
-        from components.weights.cache.timestep_rows import CachedRows, RowSupply
+        from components.weights.cache.timestep_rows import RowSupply
 
-        cached = CachedRows(self._entries[1]) if self.use_cache else None
-        return RowSupply(
-            self.source,
-            self.adapters,
-            cached,
-            description_of(self.source, self.adapters),
-            self.packing.dtype,
-            self.device,
-        )
+        entry = self._entries[1] if self.use_cache else None
+        return RowSupply(self.source, self.adapters, entry, self.packing.dtype, self.device, self.require_unchanged)
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """Those that only the adapters' values can tell. NaN is refused."""
+        from components.weights.adapters import merging
+
+        if self.use_cache and "warnings" in (manifest := self.entry.manifest() or {}):
+            return list(manifest["warnings"])
+        return [warning for adapter in self.adapters for warning in merging.check_finite(adapter)]
 
     @cached_property
     def scales(self) -> list[list[float]]:
@@ -83,44 +99,70 @@ class Prepared:
     def is_converted(self) -> bool:
         return self.use_cache and self.entry.manifest() is not None
 
-    def check_adapters(self) -> None:
-        from components.weights.adapters import merging
-
-        for adapter in () if self.is_converted() else self.adapters:
-            merging.check_finite(adapter)
-
     def read_ahead(self) -> None:
         """So that the disk works while libraries are imported and the prompt is encoded."""
         if self.is_converted() and READ_AHEAD_FROM_BYTES <= self.entry.size() <= host_memory_free() / 2:
             read_ahead([self.entry.folder / f"{unit}.safetensors" for unit in self.config.units])
 
-    def convert(self, expected_bytes: int, log: Reporter) -> None:
+    def convert(self, expected_bytes: int) -> None:
         """Fill the cache entry, unless it is there. Raises CacheUnwritable."""
-        from components.weights.formats.tensor_files import save_tensors
+        from components.weights.cache.sealed import save_sealed
 
         def build(folder: Path) -> dict[str, object]:
-            converter = self._converter()
+            converter, warnings = self._converter(), self.warnings
             for done, unit in enumerate(self.config.units, 1):
-                save_tensors(folder / f"{unit}.safetensors", converter.unit(unit))
-                log.tick(done, len(self.config.units))
-            description = description_of(self.source, self.adapters, self.packing)
-            return {"description": description, "adapters": converter.report(), "merge": MERGE_VERSION}
+                save_sealed(folder / f"{unit}.safetensors", converter.unit(unit))
+                self.require_unchanged()
+                self.log.tick(done, len(self.config.units))
+            return {
+                "description": description_of(self.source, self.adapters, self.packing),
+                "sources": source_paths(self.source, self.adapters),
+                "replaces": hub_addresses(self.source.files),
+                "adapters": converter.report(),
+                "warnings": warnings,
+                "merge": MERGE_VERSION,
+            }
 
         if not self.is_converted():
             if self.entry.folder.exists():
-                log.warn(f"The cache entry {self.entry.folder} is damaged, and is made again.")
-            self.entry.publish(expected_bytes, build)
+                self.log.warn(f"The cache entry {self.entry.folder} is damaged, and is made again.")
+            self.cache.publish(self.entry, expected_bytes, build)
         if self.source.location.repository:
             self.cache.remember_source(self.source)
 
-    def units(self, pinned: bool) -> Units:
-        from components.weights.formats.tensor_files import load_tensors
+    def keep(self) -> None:
+        for entry in self._entries:
+            entry.keep()
 
+    def units(self, pinned: bool) -> Units:
         if self.use_cache and (manifest := self.entry.manifest()):
-            folder, reports = self.entry.folder, manifest["adapters"]
-            return Units(lambda unit: load_tensors(folder / f"{unit}.safetensors", pinned), lambda: reports)
+            reports = manifest["adapters"]
+            return Units(lambda unit: self._read_cached(unit, pinned), lambda: reports)
         converter = self._converter()
-        return Units(converter.unit, converter.report)
+        return Units(lambda unit: self._convert_unit(converter, unit), converter.report)
+
+    def _read_cached(self, unit: str, pinned: bool) -> Weights:
+        from components.weights.cache.sealed import load_sealed, save_sealed
+
+        file = self.entry.folder / f"{unit}.safetensors"
+        try:
+            return load_sealed(file, pinned)
+        except DamagedError as error:
+            self.log.warn(f"{error}, and is made again.")
+        if not all(source.is_downloaded() for source in self.source.files):
+            self.entry.disown()
+            require_source(self.source)
+        weights = self._convert_unit(self._converter(), unit)
+        with suppress(CacheUnwritable), self.entry.locked():  # the next run would say so again
+            with atomic(file, CacheUnwritable) as partial:
+                save_sealed(partial, weights)
+            self.entry.note_size(file)
+        return weights
+
+    def _convert_unit(self, converter: Converter, unit: str) -> Weights:
+        weights = converter.unit(unit)
+        self.require_unchanged()
+        return weights
 
     def _converter(self) -> Converter:
         import torch
@@ -132,4 +174,7 @@ class Prepared:
 
     @cached_property
     def _entries(self) -> tuple[Entry, Entry]:
-        return transformer_entries(self.source, self.adapters, self.packing, self.cache)
+        entries = transformer_entries(self.source, self.adapters, self.packing, self.cache)
+        for entry in entries if self.use_cache else ():
+            entry.use(self)
+        return entries

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from components.backend import Reporter
-from components.weights.cache.store import CacheUnwritable, Entry
+from components.backend import Reporter, Weights
+from components.weights.cache.memo import recall, remember
+from components.weights.cache.store import Cache
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,23 +23,17 @@ class EncodedPrompt:
     is_vision: NDArray[np.bool_]
 
 
-def cached_prompt(entry: Entry, encode: Callable[[], EncodedPrompt], log: Reporter) -> tuple[EncodedPrompt, bool]:
+def cached_prompt(
+    cache: Cache, key: str, encode: Callable[[], EncodedPrompt], log: Reporter
+) -> tuple[EncodedPrompt, bool]:
     """With whether it was in the cache."""
     import torch
 
-    from components.weights.formats.tensor_files import load_tensors, save_tensors
-
-    if entry.manifest() is not None:
-        saved = load_tensors(entry.folder / _FILE)
+    entry = cache.entry("prompts", key)
+    if saved := recall(entry, _FILE, log):
         return EncodedPrompt(saved["text"], saved["is_vision"].numpy()), True
     prompt = encode()
-
-    def build(folder: Path) -> dict[str, object]:
-        save_tensors(folder / _FILE, {"text": prompt.text, "is_vision": torch.from_numpy(prompt.is_vision)})
-        return {"description": f"{len(prompt.text)} rows, {int(prompt.is_vision.sum())} of them from pictures"}
-
-    try:
-        entry.publish(prompt.text.nbytes, build)
-    except CacheUnwritable as error:
-        log.warn(f"The prompt's encoding is not cached. {error}")
+    tensors: Weights = {"text": prompt.text, "is_vision": torch.from_numpy(prompt.is_vision)}
+    description = f"{len(prompt.text)} rows, {int(prompt.is_vision.sum())} of them from pictures"
+    remember(cache, entry, _FILE, tensors, description, "The prompt's encoding", log)
     return prompt, False

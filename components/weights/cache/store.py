@@ -1,112 +1,41 @@
-"""The cache folder: converted weights, AdaLN rows and prompt encodings, each under a key made from its content."""
+"""The cache folder: its entries, each under a key made from its content, and the room that they may take."""
 
-import hashlib
-import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-from filelock import FileLock
-
-from components.errors import H3Error, ResourceError
-from components.files import PARTIAL_SUFFIX, atomic, format_bytes, free_bytes, read_json, remove, write_json
+from components.errors import ResourceError
+from components.files import PARTIAL_SUFFIX, format_bytes, free_bytes, remove
 from components.h3.config import TransformerConfig
+from components.weights.cache.entry import (
+    FORMAT_VERSION,
+    CacheUnwritable,
+    Entry,
+    Note,
+    cache_key,
+    read_note,
+    write_note,
+)
+from components.weights.sources.catalog import released_file
 from components.weights.sources.location import Location
 from components.weights.sources.transformer_source import TransformerSource
 
-FORMAT_VERSION = 1
-MERGE_VERSION = 2  # in the first, a quantization distorted the strength of a small update
-MANIFEST = "manifest.json"
-
 _ENTRY_NAME = re.compile(rf"\.?([0-9a-f]{{24}})(\.\w+{PARTIAL_SUFFIX})?")
+_NOTE_WRITING_SECONDS = 60
 
-Kind = Literal["weights", "adaln", "prompts"]
-
-
-class CacheUnwritable(ResourceError):
-    pass
-
-
-def cache_key(**content: object) -> str:
-    text = json.dumps({"format": FORMAT_VERSION, **content}, sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A folder that appears whole or not at all. Its manifest lists its files' sizes."""
-
-    folder: Path
-
-    def manifest(self) -> dict[str, Any] | None:
-        """None if the entry is absent or damaged."""
-        try:
-            manifest = read_json(self.folder / MANIFEST)
-            whole = all((self.folder / name).stat().st_size == size for name, size in manifest["files"].items())
-        except (H3Error, OSError, KeyError, AttributeError):
-            return None
-        return manifest if whole and manifest.get("format") == FORMAT_VERSION else None
-
-    def description(self) -> str:
-        text = str((self.manifest() or {}).get("description", "unfinished or damaged"))
-        return f"outdated: {text}" if self.is_outdated() else text
-
-    def is_outdated(self) -> bool:
-        """Whether it holds an adapter that an earlier version merged and quantized. No run reads it any more."""
-        manifest = self.manifest() or {}
-        quantized = not str(manifest.get("description")).endswith((", none on torch", ", none on mlx"))
-        return bool(manifest.get("adapters")) and quantized and manifest.get("merge") != MERGE_VERSION
-
-    def publish(self, expected_bytes: int, build: Callable[[Path], dict[str, Any]]) -> None:
-        """Unless another process just did. `build` fills a folder, and returns what to add to the manifest."""
-        with self.locked():
-            if self.manifest() is not None:
-                return
-            self._clear()
-            if expected_bytes > (free := free_bytes(self.folder)):
-                raise CacheUnwritable(
-                    f"The cache needs {format_bytes(expected_bytes)} and {self.folder.parent} has "
-                    f"{format_bytes(free)} free. Free some space or set cache_dir."
-                )
-            with atomic(self.folder, CacheUnwritable) as partial:
-                partial.mkdir()
-                facts = build(partial)
-                files = {file.name: file.stat().st_size for file in partial.iterdir()}
-                write_json(partial / MANIFEST, {"format": FORMAT_VERSION, **facts, "files": files})
-
-    def size(self) -> int:
-        folders = (self.folder, *self.folder.parent.glob(f".{self.folder.name}.*"))
-        return sum(file.stat().st_size for folder in folders for file in folder.glob("*"))
-
-    def delete(self) -> None:
-        with self.locked():
-            self._clear()
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = FileLock(self.folder.parent / ".locks" / self.folder.name)
-        try:
-            lock.acquire()
-        except OSError as error:
-            raise CacheUnwritable(f"Cannot write to {self.folder.parent}: {error.strerror}. Set cache_dir.") from error
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def _clear(self) -> None:
-        """Also what a killed writer left. The manifest goes first, so that no reader trusts the rest."""
-        for path in (self.folder / MANIFEST, self.folder, *self.folder.parent.glob(f".{self.folder.name}.*")):
-            remove(path)
+Kind = Literal["weights", "encoders", "adaln", "prompts", "previews", "steps"]
 
 
 @dataclass(frozen=True)
 class Cache:
     folder: Path
+    limit_bytes: int | None = field(default=None, repr=False)
+    reserved_bytes: int = field(default=0, repr=False)  # of its disk, for the outputs that are still to come
 
     def entry(self, kind: Kind, key: str) -> Entry:
         return Entry(self.folder / kind / key)
@@ -118,9 +47,42 @@ class Cache:
         folders = {path.with_name(found[1]) for path in paths if (found := _ENTRY_NAME.fullmatch(path.name))}
         return [Entry(folder) for folder in sorted(folders)]
 
-    def holds(self, description: str) -> bool:
+    def publish(self, entry: Entry, expected_bytes: int, build: Callable[[Path], Note]) -> None:
+        entry.publish(lambda: self.make_room(expected_bytes), build)
+
+    def make_room(self, needed: int) -> None:
+        """Under a limit, the least recently used go first. Raises CacheUnwritable."""
+        if self.limit_bytes is not None:
+            sizes = {entry: entry.size() for entry in sorted(self.entries(), key=Entry.last_used)}
+            excess = sum(sizes.values()) + needed - self.limit_bytes
+            spare = [entry for entry in sizes if not entry.is_precious()] if excess > 0 else []
+            for entry in spare if sum(sizes[entry] for entry in spare) >= excess else ():
+                excess -= sizes[entry] if excess > 0 and entry.delete() else 0
+            if excess > 0:
+                raise CacheUnwritable(
+                    f"Another {format_bytes(needed)} would take the cache past cache_limit_gib, and too little of "
+                    "it can go. Raise the limit, or remove entries with pipeline=cache."
+                )
+        if needed + self.reserved_bytes > (free := free_bytes(self.folder)):
+            outputs = f", the outputs {format_bytes(self.reserved_bytes)}," if self.reserved_bytes else ""
+            raise CacheUnwritable(
+                f"The cache needs {format_bytes(needed)}{outputs} and {self.folder} has {format_bytes(free)} free. "
+                "Free some space, or set cache_dir or cache_limit_gib."
+            )
+
+    def clear_leftovers(self) -> None:
+        """What killed runs left."""
+        partials = [*self.folder.glob(f"*/.*{PARTIAL_SUFFIX}"), *self.folder.glob(f"*/*/.*{PARTIAL_SUFFIX}")]
+        for entry in self.entries() if partials else ():
+            entry.clear_leftovers()
+        for note in (path for path in partials if path.parent.name in ("digests", "sources")):
+            with suppress(OSError):
+                if time.time() - note.stat().st_mtime > _NOTE_WRITING_SECONDS:
+                    remove(note)
+
+    def holds(self, kind: Kind, description: str) -> bool:
         """For a plan, which has no time to work out a key from the content of 60 GB."""
-        return any(Entry(folder).description() == description for folder in self.folder.glob("weights/[!.]*"))
+        return any(Entry(folder).description() == description for folder in self.folder.glob(f"{kind}/[!.]*"))
 
     def forget_notes(self) -> None:
         """What is remembered of files' digests and of converted hub models."""
@@ -141,20 +103,25 @@ class Cache:
             "files": inside,
             "config": asdict(source.config),
             "qkv_order": source.qkv_order,
+            "reading": source.reading,
+            "warnings": list(source.warnings),
         }
         with suppress(ResourceError):  # the entry that this serves is already in a read-only cache
-            write_json(self._source_note(source.location), note)
+            write_note(self._source_note(source.location), note)
 
     def remembered_source(self, location: Location, open_source: Callable[[], TransformerSource]) -> TransformerSource:
         try:
-            note = read_json(self._source_note(location))
+            note = read_note(self._source_note(location)) or {}
             files = {_folder_of(location) / name: size for name, size in note["files"].items()}
             config, qkv_order = TransformerConfig(**note["config"]), note["qkv_order"]
-        except (H3Error, KeyError, TypeError, AttributeError):
+        except (KeyError, TypeError, AttributeError):
             return open_source()
-        if all(file.is_downloaded() for file in files):
+        # Release 0.1 may have misread a single file that is not in the catalog.
+        trusted = "reading" in note or not location.is_file() or released_file(location, "transformer")
+        if not trusted or all(file.is_downloaded() for file in files):
             return open_source()
-        return TransformerSource(location, files, config, qkv_order, cache(lambda: open_source().checkpoint()))
+        source = TransformerSource(location, files, config, qkv_order, cache(lambda: open_source().checkpoint()))
+        return replace(source, warnings=tuple(note.get("warnings", ())), reading=note.get("reading"))
 
     def _source_note(self, location: Location) -> Path:
         return self.folder / "sources" / f"{cache_key(source=hub_identity(location))}.json"

@@ -2,82 +2,76 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from components.backend import Reporter
-from components.errors import H3Error
-from components.files import PARTIAL_SUFFIX, atomic, remove
+from components.errors import DamagedError, H3Error
+from components.files import atomic, remove
 from components.weights.adapters.adapter import Adapter
 from components.weights.cache.adaln import AdaLn, TimestepRows
 from components.weights.cache.baked_adaln import approximate, read_baked, was_converted_from
-from components.weights.cache.store import CacheUnwritable, Entry
-from components.weights.formats.header import read_header
-from components.weights.formats.tensor_files import load_tensors, save_tensors
+from components.weights.cache.entry import CacheUnwritable, Entry
+from components.weights.cache.keys import description_of, require_source, source_paths
+from components.weights.cache.sealed import load_sealed, save_sealed
+from components.weights.cache.store import Cache
 from components.weights.sources.transformer_source import TransformerSource
 
 
 @dataclass(frozen=True)
-class CachedRows:
-    """One file a timestep, each added atomically, so that schedules share the timesteps they have in common."""
-
-    entry: Entry
-
-    def missing(self, timesteps: Sequence[float]) -> list[float]:
-        def is_whole(timestep: float) -> bool:
-            with suppress(H3Error):
-                return read_header(self._file(timestep)).tensors.keys() == {"blocks", "final"}
-            return False
-
-        return [timestep for timestep in timesteps if not is_whole(timestep)]
-
-    def load(self, timesteps: Sequence[float]) -> TimestepRows:
-        return {timestep: load_tensors(self._file(timestep)) for timestep in timesteps}
-
-    def add(self, rows: TimestepRows, description: str) -> None:
-        self.entry.publish(0, lambda folder: {"description": description})
-        with self.entry.locked():
-            for left_by_a_killed_run in self.entry.folder.glob(f".*{PARTIAL_SUFFIX}"):
-                remove(left_by_a_killed_run)
-            for timestep, tensors in rows.items():
-                with atomic(self._file(timestep), CacheUnwritable) as partial:
-                    save_tensors(partial, tensors)
-
-    def _file(self, timestep: float) -> Path:
-        return self.entry.folder / f"{struct.pack('>f', timestep).hex()}.safetensors"
-
-
-@dataclass(frozen=True)
 class RowSupply:
+    """The entry has one file a timestep, so that schedules share the timesteps that they have in common."""
+
     source: TransformerSource
     adapters: Sequence[Adapter]
-    cached: CachedRows | None
-    description: str
+    entry: Entry | None
     dtype: str
     device: str
+    require_unchanged: Callable[[], None]
 
     def missing(self, timesteps: Sequence[float]) -> list[float]:
-        return self.cached.missing(timesteps) if self.cached else list(timesteps)
+        return [timestep for timestep in timesteps if not (self.entry and self._file(timestep).exists())]
 
-    def rows(self, timesteps: Sequence[float], log: Reporter, source: TransformerSource | None = None) -> TimestepRows:
+    def rows(
+        self, timesteps: Sequence[float], cache: Cache, log: Reporter, source: TransformerSource | None = None
+    ) -> TimestepRows:
         rows: TimestepRows = {}
-        if missing := self.missing(timesteps):
-            adaln = AdaLn((source or self.source).checkpoint(), self.adapters, self.device)
-            rows = adaln.rows(missing, getattr(torch, self.dtype), log.tick)
-        if self.cached is None:
-            return rows
-        try:
-            if rows:
-                self.cached.add(rows, self.description)
-        except CacheUnwritable as error:
-            log.warn(f"The AdaLN rows are not cached. {error}")
-        return rows | self.cached.load([timestep for timestep in timesteps if timestep not in rows])
+        for timestep in set(timesteps) - set(self.missing(timesteps)):
+            try:
+                rows[timestep] = load_sealed(self._file(timestep))
+            except DamagedError as error:
+                log.warn(f"{error}, and is made again.")
+                remove(self._file(timestep))
+        if missing := [timestep for timestep in timesteps if timestep not in rows]:
+            adaln = AdaLn(require_source(source or self.source).checkpoint(), self.adapters, self.device)
+            computed = adaln.rows(missing, getattr(torch, self.dtype), log.tick)
+            self.require_unchanged()
+            try:
+                self._add(computed, cache)
+            except CacheUnwritable as error:
+                log.warn(f"The AdaLN rows are not cached. {error}")
+            rows |= computed
+        return rows
+
+    def _add(self, rows: TimestepRows, cache: Cache) -> None:
+        if self.entry is None:
+            return
+        about = {"description": description_of(self.source, self.adapters)}
+        cache.publish(self.entry, 0, lambda folder: about | {"sources": source_paths(self.source, self.adapters)})
+        cache.make_room(sum(tensor.nbytes for tensors in rows.values() for tensor in tensors.values()))
+        with self.entry.locked():
+            for timestep, tensors in rows.items():
+                with atomic(self._file(timestep), CacheUnwritable) as partial:
+                    save_sealed(partial, tensors)
+
+    def _file(self, timestep: float) -> Path:
+        assert self.entry is not None
+        return self.entry.folder / f"{struct.pack('>f', timestep).hex()}.safetensors"
 
     def baked_rows(
-        self, timesteps: Sequence[float], own: Callable[[], TransformerSource | None], log: Reporter
+        self, timesteps: Sequence[float], own: Callable[[], TransformerSource | None], cache: Cache, log: Reporter
     ) -> tuple[TimestepRows, float | None]:
         """Planning has checked the ladder, so only a keyframe's timestep can be lacking.
 
@@ -90,7 +84,7 @@ class RowSupply:
             if (index := self.source.baked_index(timestep)) is not None:
                 rows[timestep] = {name: table[index] for name, table in baked.items()}
             elif original := self._original(own) if self.missing([timestep]) else self.source:
-                rows, error = rows | self.rows([timestep], log, original), error or 0.0
+                rows, error = rows | self.rows([timestep], cache, log, original), error or 0.0
             else:
                 rows[timestep], error = approximate(self.source, baked, timestep)
                 log.warn(

@@ -3,16 +3,18 @@
 Plain reads, because the pages of a mapped file count against the process until the whole shard is closed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
 from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 
-from components.errors import ResourceError
+from components.errors import DamagedError, ResourceError
 from components.h3.layout import Indices
 from components.weights.formats.header import ITEM_BYTES, StoredTensor
 
@@ -36,10 +38,33 @@ DTYPES = {
 }
 _MAX_READ = 1 << 30  # macOS refuses reads of 2 GiB or more
 _THREADS_FROM_BYTES = 64 << 20
+_CHECKED_READ = 512 << 10  # so that the hash finds each piece still in the core's cache
+
+
+@dataclass(frozen=True)
+class Sealed(StoredTensor):
+    """A tensor of our own cache. It is only read whole, and is checked as it is read."""
+
+    name: str
+    checksum: str
+
+
+def checksum_of(name: str, tensor: torch.Tensor, pieces: Iterable[memoryview]) -> str:
+    digest = xxhash.xxh3_64(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 def read_tensor(stored: StoredTensor, rows: Indices | None = None, pinned: bool = False) -> torch.Tensor:
     """The whole tensor, or the given rows in the given order."""
+    if isinstance(stored, Sealed) and rows is not None:
+        whole = read_tensor(stored)
+        return whole.view(torch.uint8)[torch.from_numpy(rows)].view(whole.dtype)
     shape = stored.shape if rows is None else (len(rows), *stored.shape[1:])
     tensor = torch.empty(shape, dtype=DTYPES[stored.dtype], pin_memory=pinned)
     if tensor.numel():
@@ -55,7 +80,15 @@ def read_tensors(tensors: Mapping[str, StoredTensor], pinned: bool = False) -> d
 
 
 def fill(tensor: torch.Tensor, stored: StoredTensor, rows: Indices | None) -> None:
-    target = tensor.view(-1).view(torch.uint8).numpy().data
+    if not isinstance(stored, Sealed):
+        for _ in _read(bytes_of(tensor), stored, rows, _MAX_READ):
+            pass
+    elif checksum_of(stored.name, tensor, _read(bytes_of(tensor), stored, None, _CHECKED_READ)) != stored.checksum:
+        raise DamagedError(f"{stored.file} is damaged")
+
+
+def _read(target: memoryview, stored: StoredTensor, rows: Indices | None, at_once: int) -> Iterator[memoryview]:
+    """Yields each piece of `target` as it is filled."""
     spans = [(0, 0, len(target))]
     if rows is not None:
         row_bytes = prod(stored.shape[1:]) * ITEM_BYTES[stored.dtype]
@@ -66,9 +99,10 @@ def fill(tensor: torch.Tensor, stored: StoredTensor, rows: Indices | None) -> No
             for offset, begin, end in spans:
                 file.seek(stored.offset + offset)
                 while begin < end:
-                    count = file.readinto(target[begin : min(end, begin + _MAX_READ)])
+                    count = file.readinto(target[begin : min(end, begin + at_once)])
                     if not count:
                         raise ResourceError(f"{stored.file} became shorter while it was being read. Run again.")
+                    yield target[begin : begin + count]
                     begin += count
     except OSError as error:
         raise ResourceError(f"Cannot read {stored.file}: {error.strerror}. Check the file and run again.") from error

@@ -1,4 +1,4 @@
-"""Saving and loading a dictionary of tensors as one safetensors file."""
+"""Saving a dictionary of tensors as one safetensors file."""
 
 import os
 import re
@@ -8,8 +8,6 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from components.backend import Weights
-from components.weights.formats.header import read_header
-from components.weights.formats.reader import read_tensors
 
 
 def save_tensors(path: Path, tensors: Weights, metadata: dict[str, str] | None = None) -> None:
@@ -19,7 +17,3 @@ def save_tensors(path: Path, tensors: Weights, metadata: dict[str, str] | None =
         if (found := re.search(r"os error (\d+)", str(error))) is None:
             raise
         raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
-
-
-def load_tensors(path: Path, pinned: bool = False) -> Weights:
-    return read_tensors(read_header(path).tensors, pinned)

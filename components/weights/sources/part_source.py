@@ -43,7 +43,7 @@ def open_part(
 ) -> PartSource:
     """`own_folder` is the model's. Its config, which `own_config` stands in for, serves for files that have none."""
     component = PARTS[name][0]
-    config = _config(component, location, own_folder, own_config)
+    config = part_config(component, location, own_folder, own_config)
     stem = "model" if component == "text_encoder" else "diffusion_pytorch_model"
     files = [location] if location.is_file() else find_shards(location, partial(belongs_to, name), stem)
 
@@ -63,7 +63,7 @@ def open_part(
     )
 
 
-def _config(
+def part_config(
     component: ComponentName, location: Location, own_folder: Location, own_config: dict[str, Any] | None
 ) -> dict[str, Any]:
     if location == own_folder or (not location.is_file() and (location / "config.json").small_file()):

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-
-import huggingface_hub as hub
+from typing import ClassVar
 
 from components.backend import Tick
 from components.errors import RequestError, ResourceError
@@ -21,6 +20,7 @@ WAY_OUT = "Check the connection and run again, or download it yourself and set d
 
 @dataclass(frozen=True)
 class TinyDecoder:
+    name: ClassVar[str] = "tiny"
     path: str | None = None  # None for the pinned file, which is kept in the cache folder
 
     def file(self, cache: Path) -> Path:
@@ -67,6 +67,8 @@ def read_part(file: Path) -> Part:
 
 def _chunks() -> Iterator[bytes]:
     """The hub's session has the user's proxy, certificates and offline switch. It adds no token by itself."""
+    import huggingface_hub as hub  # slow to import, and every command reads this module
+
     try:
         with hub.get_session().stream("GET", ADDRESS, follow_redirects=True, timeout=30) as answer:
             answer.raise_for_status()

@@ -39,8 +39,8 @@ def test_json_events_carry_the_whole_state() -> None:
     with redirect_stderr(Reader()) as reader:
         report_a_run("json")
     events = [event for event in map(json.loads, reader.getvalue().splitlines()) if event["event"] != "heartbeat"]
-    assert list(events[0]) == ["event", "stage", "done", "total", "message", "elapsed"]
-    assert [tuple(event.values())[:-1] for event in events] == [
+    assert list(events[0]) == ["event", "stage", "done", "total", "message", "elapsed", "remaining"]
+    assert [tuple(event.values())[:-2] for event in events] == [
         ("stage", "[bold]denoise", None, None, None),
         ("progress", "[bold]denoise", 1, 2, None),
         ("note", "[bold]denoise", 1, 2, "[/oops] :smile: \x1b]0;title\x07"),

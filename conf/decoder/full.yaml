@@ -1,0 +1,2 @@
+# The checkpoint's own VAE.
+_target_: null
