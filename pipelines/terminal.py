@@ -43,6 +43,7 @@ Settings:
   hardware.placement, .kernels      auto, resident, staged or streamed; fast or plain
   output_dir, cache_dir, replay     replay=<a run's folder> runs it again
   pipeline=doctor                   try this machine before any download
+  pipeline=serve                    keep the model loaded, behind a page and an API
   dry_run, progress                 print the plan only; bar or json
   repeats, reference, preview       timed repeats; distance from the exact run; preview.png
   requests                          a CSV or JSONL file with one job a row
