@@ -92,14 +92,14 @@ def _add_videos(app: FastAPI, service: Service) -> None:
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> VideoList:
-        """One page of the jobs, by age. `after` takes the `last_id` of the page before."""
+        """One page of the jobs, by age. For the next, give its last_id as after."""
         found = store.page(after, limit + 1, newest_first=order == "desc")
         first, last = (found[0].id, found[:limit][-1].id) if found else (None, None)
         return VideoList(data=found[:limit], first_id=first, last_id=last, has_more=len(found) > limit)
 
     @app.get("/v1/videos/{video_id}")
     async def retrieve(video_id: str, response: Response) -> Video:
-        """A job's status and progress. A failed job is a 200 with an `error`."""
+        """A job's status and progress. A failed job is a 200 with an error."""
         video, left = store.get(video_id), store.seconds_left(video_id)
         wait = 0.25 if left is None else min(max(left / 2, 0.05), 1)
         response.headers["openai-poll-after-ms"] = str(int(1000 * wait))

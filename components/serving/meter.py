@@ -25,7 +25,7 @@ class Meter:
             self._span = (sum(self._span), self._expected.pop(str(event.stage), 0.0))
         elif event.event == "progress" and event.total:
             self._step = (event.done or 0, event.total, now)
-        self.previews += str(event.event) == "preview"
+        self.previews += event.event == "preview"
 
     def percent(self) -> int:
         (before, weight), (done, total, at) = self._span, self._step

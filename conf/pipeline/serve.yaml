@@ -1,13 +1,17 @@
+# @package _global_
 # Keeps the model loaded, behind a page and OpenAI's /v1/videos. The other settings are every request's defaults.
 defaults:
-  - generate
+  - generate@pipeline
   - _self_
 
-driver: pipelines.drivers.serve.server.serve
-host: 127.0.0.1
-port: 8000
-allowed_hosts: []
-max_queue: 16
-max_upload_mib: 64
-max_picture_megapixels: 64
-max_clip_megapixels: 400
+preview: true
+
+pipeline:
+  driver: pipelines.drivers.serve.server.serve
+  host: 127.0.0.1
+  port: 8000
+  allowed_hosts: []
+  max_queue: 16
+  max_upload_mib: 64
+  max_picture_megapixels: 64
+  max_clip_megapixels: 400

@@ -42,7 +42,7 @@ def test_the_official_client_gets_the_command_lines_clip(server, base_model, tmp
     folder, own = server.folder / video.id, tmp_path / "own"
     same = TINY | {"model.path": base_model, "cache_dir": cache_dir, "progress": "none", "output_dir": own}
     same |= {"prompt": TRICKY, "first_frame": first, "last_frame": last, "width": 64, "frames": 39, "seed": 2**63 + 1}
-    same |= {"scheduler.steps": 3, "scheduler.video_shift": 5.5, "scheduler.audio_shift": 2.5}
+    same |= {"scheduler.steps": 3, "scheduler.video_shift": 5.5, "scheduler.audio_shift": 2.5, "preview": True}
     assert in_process(*(f"{key}={value}" for key, value in same.items())) == 0
     assert identical(latents_of(folder), latents_of(own))
     assert saved(folder) == saved(own)
@@ -188,9 +188,12 @@ def test_a_restart_lists_finished_jobs_and_runs_the_others(base_model, tmp_path,
         done = server.finished(server.create())
         ids = [server.create(num_inference_steps=4), server.create(last_frame=data_url(picture(tmp_path / "a.png")))]
         assert reached.wait(120)
-    with running(base_model, folder.rename(tmp_path / "moved"), cache_dir, {"width": 64, "seed": 1}) as server:
+    with running(base_model, folder.rename(tmp_path / "moved"), cache_dir, {"width": 64, "seed": "random"}) as server:
         assert server.video(done["id"]) == done
         for video in map(server.finished, ids):
             result = result_of(server.folder / video["id"])
             assert (video["status"], video["size"], video["seed"]) == ("completed", "64x32", 7)
             assert (result["status"], result["width"], result["seed"]) == ("ok", 64, 7)
+        drawn = [server.finished(server.create()) for _ in range(2)]
+        assert len({video["seed"] for video in drawn}) == 2
+        assert all(video["seed"] == result_of(server.folder / video["id"])["seed"] for video in drawn)

@@ -90,7 +90,7 @@ def test_an_id_reaches_nothing_outside_the_store(server):
 @pytest.mark.parametrize(
     ("message", "public"),
     [
-        ("/my jobs/.v.partial/upload.last_frame is damaged.", "last_frame is damaged."),
+        ("/my jobs/.v.partial/upload_last_frame is damaged.", "last_frame is damaged."),
         ("Cannot write /my jobs/v/a.mp4: full.", "Cannot write (a path on the server): full."),
         ("See '/other/x', or ~/y.", "See '(a path on the server)', or (a path on the server)."),
         ("org/model takes 16/9, and/or 1 / 2.", "org/model takes 16/9, and/or 1 / 2."),

@@ -81,7 +81,7 @@ class Client:
 
 def test_no_acknowledged_job_is_lost_and_no_partial_video_is_served(base_model, tmp_path, cache_dir):
     store, chance, client = tmp_path / "jobs", random.Random(0), Client()
-    values = TINY | {"model.path": base_model, "cache_dir": cache_dir}
+    values = TINY | {"model.path": base_model, "cache_dir": cache_dir, "preview": False}
     command = [sys.executable, "-c", KILLER, store, *(f"{key}={value}" for key, value in values.items())]
     moments = [
         (chance.randint(2, 3 * WRITES_A_JOB // 2), chance.choice([0, chance.uniform(0, 0.1)]), signal.SIGKILL)

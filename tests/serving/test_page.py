@@ -130,15 +130,15 @@ def test_a_clip_is_made_played_downloaded_made_again_and_deleted(page, server, t
     assert list(server.folder.iterdir()) == [folder]
 
 
-def test_the_queue_shows_progress_survives_a_reload_and_cancels(page, server):
-    with held_at_step(1):
+def test_the_queue_shows_a_preview_survives_a_reload_and_cancels(page, server):
+    with held_at_step(2):
         for count, prompt in enumerate(("One", "Two"), 1):
             page.type("prompt", prompt)
             page.enter("#render")
             page.until(f"all('.job').length === {count}")
         assert len({video["seed"] for video in server.videos()}) == 2
         page.open(width=360)
-        page.until("all('progress')[0].value > 0")
+        page.until("all('progress')[0].value > 0 && all('.job img:not([hidden])')[0]?.naturalWidth")
         assert page.run("[text('.job .prompt'), text('.status')[1]]") == [["One", "Two"], "queued"]
         assert page.run("document.documentElement.scrollWidth") <= 360
         page.enter("[data-action=cancel]")

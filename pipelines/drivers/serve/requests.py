@@ -32,6 +32,7 @@ class Requests:
         server, tree = self._server, deepcopy(self._server.unresolved)
         own_keys = {"pipeline", *(key for key, _ in flatten(tree["pipeline"], "pipeline."))}
         tree["pipeline"] = {"stages": tree["pipeline"]["stages"]}
+        tree["seed"] = "random" if server.drew_seed else tree["seed"]
         for key, value in values.items():
             *parents, name = key.split(".")
             reduce(dict.__getitem__, parents, tree)[name] = _as_text(value)

@@ -25,7 +25,6 @@ from pipelines.record import Failure, Record, unstarted
 from pipelines.session import Session
 
 MOST_WARM_UP_STEPS = 8
-_NOT_IN_A_WARM_JOB = ("download", "load", "warm_up", "request", "total")
 
 
 def work(
@@ -106,10 +105,11 @@ class _Worker:
 
     def _timed(self, record: Record) -> Record:
         if record["status"] == "ok":
+            recurring = {stage.name for stage in self._warm_up.stages if not stage.declared.once} - {"load"}
             self._seconds = {
                 stage: seconds / (record["steps"] or 1) if stage == "denoise" else seconds
                 for stage, seconds in record["seconds"].items()
-                if stage not in _NOT_IN_A_WARM_JOB
+                if stage in recurring
             }
         return record
 
