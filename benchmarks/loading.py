@@ -4,12 +4,15 @@ Each case runs in a process of its own. Memory is the rise of its peak resident 
 """
 
 import multiprocessing
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from math import prod
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import diffusers
@@ -28,6 +31,7 @@ from components.weights.adapters.files import open_adapter
 from components.weights.adapters.settings import AdapterLayer
 from components.weights.cache.adaln import AdaLn
 from components.weights.cache.conversion import Converter
+from components.weights.cache.sealed import load_sealed, save_sealed
 from components.weights.sources.location import Local
 from components.weights.sources.recipes import ADAPTER_RECIPES
 from components.weights.sources.transformer_source import open_transformer
@@ -86,6 +90,18 @@ def theirs(folder: Path) -> object:
     return model
 
 
+def cost_of_checksums(folder: Path) -> float:
+    """Of reading one FP8 block as the cache holds it, from memory, where the disk hides nothing."""
+    source = open_transformer(Local(folder / "transformer"), "auto")
+    unit = Converter(source.config, source.checkpoint(), [], Fp8(), torch.bfloat16, "cpu").unit("blocks.0")
+    files = folder / "checked.safetensors", folder / "unchecked.safetensors"
+    save_sealed(files[0], unit)
+    save_file(unit, files[1])
+    rounds = [[timeit(partial(load_sealed, file), number=1) for file in files] for _ in range(15)]
+    checked, unchecked = map(statistics.median, zip(*rounds, strict=True))
+    return float(checked / unchecked)
+
+
 def _measure(load: Callable[..., object], *arguments: object) -> tuple[float, int]:
     import peft  # noqa: F401  (imported beforehand, so that diffusers is not charged for it)
 
@@ -109,6 +125,7 @@ def main() -> None:
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh,
     ):
         fresh.submit(write_files, Path(folder)).result()
+        checksums = fresh.submit(cost_of_checksums, Path(folder)).result()
         for _ in range(ROUNDS):
             for case, (load, *options) in cases.items():
                 runs[case].append(fresh.submit(_measure, load, Path(folder), *options).result())
@@ -129,6 +146,7 @@ def main() -> None:
             seconds["BF16, adapter merged"] / seconds["diffusers: BF16, load and fuse"],
             1,
         ),
+        ("Loading cached weights with checksums / without", checksums, 1.1),
     ]
     print_table(
         "Against the targets",

@@ -1,44 +1,44 @@
-"""Previews: a linear map from a latent to its colour, fitted to a checkpoint's own decoder."""
+"""Previews: a linear map from a latent to its colour, fitted to a checkpoint's own VAE."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from components.h3.config import VIDEO_CHANNELS
-from components.h3.decoding import TILE_LATENTS, WINDOW_LATENTS
-from components.h3.geometry import CHUNK_FRAMES, CHUNK_LATENTS, PIXELS_PER_LATENT
+from components.h3.geometry import PIXELS_PER_LATENT
 from components.h3.layout import Floats, Indices
 
 FIT_VERSION = 1
+FIT_PICTURES, FIT_SIDE = 4, 256
 STRIP_FRAMES = 6
 ENLARGEMENT = 4
-PATCH_LATENTS = 4
+_CONTRAST_BY_SPOTS = {4: 55, 16: 25, 64: 12}  # like a photo's, it falls as the detail gets finer
 
 Bytes = NDArray[np.uint8]
 
 
-def fit_colours(decode: Callable[[Floats], Iterable[Bytes]]) -> Floats:
-    """[25, 3]: least squares of the decoded, pooled pixels against their latents and a constant."""
-    random, patches = np.random.default_rng(0), TILE_LATENTS // PATCH_LATENTS
-    # Like a real clip's, these latents are alike over some distance and time, and seldom leave the range of colours.
-    coarse = (
-        random.standard_normal((VIDEO_CHANNELS, 1, patches, patches)).repeat(PATCH_LATENTS, 2).repeat(PATCH_LATENTS, 3)
-    )
-    fine = random.standard_normal((VIDEO_CHANNELS, WINDOW_LATENTS, TILE_LATENTS, TILE_LATENTS))
-    latents = (0.5 * coarse + 0.3 * fine).astype(np.float32)
-    colours = pooled(np.concatenate(list(decode(latents))))
-    inputs = np.concatenate([latents.reshape(VIDEO_CHANNELS, -1), np.ones((1, latents[0].size))]).T
+def fit_colours(encode: Callable[[Bytes], Floats]) -> Floats:
+    """[25, 3]: least squares of pooled pixels against their latents and a constant.
+
+    Made-up pictures are encoded, and not made-up latents decoded: a decoder knows only the latents of pictures.
+    """
+    random, cells = np.random.default_rng(0), FIT_SIDE // PIXELS_PER_LATENT
+    pictures = [_picture(random) for _ in range(FIT_PICTURES)]
+    latents = np.concatenate([encode(picture).reshape(VIDEO_CHANNELS, -1).T for picture in pictures])
+    colours = np.stack(pictures).reshape(-1, PIXELS_PER_LATENT, cells, PIXELS_PER_LATENT, 3).mean((1, 3))
+    inputs = np.concatenate([latents, np.ones((len(latents), 1))], axis=1)
     return np.asarray(np.linalg.lstsq(inputs, colours.reshape(-1, 3), rcond=None)[0], np.float32)
 
 
-def pooled(frames: Bytes) -> Floats:
-    """[frames, H, W, 3] to the mean colour under each latent, [T, H/16, W/16, 3]."""
-    count, height = frames.shape[:2]
-    cells = frames.reshape(count, height // PIXELS_PER_LATENT, PIXELS_PER_LATENT, -1, PIXELS_PER_LATENT, 3).mean((2, 4))
-    covered = np.where(np.arange(count // CHUNK_FRAMES * CHUNK_LATENTS + 2) % CHUNK_LATENTS, 4, 1)
-    sums = np.add.reduceat(cells, covered.cumsum() - covered)
-    return np.asarray(sums / covered[:, None, None, None], dtype=np.float32)
+def _picture(random: np.random.Generator) -> Bytes:
+    def layer(spots: int) -> Floats:
+        coarse = Image.fromarray(random.standard_normal((spots, spots), np.float32))
+        return np.array(coarse.resize((FIT_SIDE, FIT_SIDE), Image.Resampling.BICUBIC))
+
+    planes = [sum(contrast * layer(spots) for spots, contrast in _CONTRAST_BY_SPOTS.items()) for _ in "RGB"]
+    return np.asarray((128 + np.stack(planes, axis=-1)).clip(0, 255), np.uint8)
 
 
 def strip_frames(latent_frames: int) -> Indices:

@@ -33,7 +33,7 @@ stages:
   fit_preview:
     _target_: pipelines.stages.preview.fit_preview
     after: [download]
-    reads: {wanted: settings.run.preview, vae: plan.files.video_decoder, cache: plan.cache, engine: engine, log: log}
+    reads: {wanted: settings.run.preview, vae: plan.files.picture_encoder, cache: plan.cache, engine: engine, log: log}
   load:
     _target_: pipelines.stages.loading.load_transformer
     reads: {files: download, transformer: plan.transformer, keyframes: plan.request.keyframes, engine: engine, log: log}

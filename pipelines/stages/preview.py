@@ -1,11 +1,11 @@
 """The fit that previews are drawn with. It is made once for each VAE, before the transformer takes the memory."""
 
 from components import footprint
+from components.h3.config import VIDEO_CHANNELS
 from components.h3.geometry import Geometry
 from components.h3.layout import Floats
-from components.hardware import Holding
-from components.latents import to_vae_scale
-from components.preview import FIT_VERSION, fit_colours
+from components.latents import from_vae_scale, normalized_pixels
+from components.preview import FIT_SIDE, FIT_VERSION, Bytes, fit_colours
 from components.weights.cache.entry import cache_key
 from components.weights.cache.memo import recall, remember
 from components.weights.cache.store import Cache
@@ -19,14 +19,12 @@ _FILE = "colours.safetensors"
 
 
 def _memory(plan: Plan) -> footprint.Footprint:
-    one_tile = footprint.decoding_video(
-        plan.settings.hardware, plan.weights_of("video_decoder"), Geometry(256, 256, 22)
-    )
-    return footprint.Footprint(one_tile.working + one_tile.streamed if plan.settings.run.preview else 0)
+    weights = plan.weights_of("picture_encoder") * plan.settings.run.preview
+    return footprint.Footprint(footprint.encoding_pictures(weights, Geometry(FIT_SIDE, FIT_SIDE, 22)).working)
 
 
 @Declared(
-    files_for=lambda settings, request: ("video_decoder",) if settings.run.preview else (), memory=_memory, once=True
+    files_for=lambda settings, request: ("picture_encoder",) if settings.run.preview else (), memory=_memory, once=True
 )
 def fit_preview(wanted: bool, vae: PartFiles, cache: Cache, engine: Engine, log: Log) -> Floats | None:
     if not wanted:
@@ -37,8 +35,12 @@ def fit_preview(wanted: bool, vae: PartFiles, cache: Cache, engine: Engine, log:
         entry = cache.entry("previews", cache_key(vae=vae.identity, fit=FIT_VERSION))
         if saved := recall(entry, _FILE, log):
             return saved["colours"].numpy()
-        decoder = engine.backend.video_decoder(vae.part, Holding("streamed"))
-        fitted = fit_colours(lambda latents: decoder.decode(to_vae_scale(latents, vae.part), log.tick))
+        encode = engine.backend.picture_encoder(vae.part)
+
+        def mean_latents(picture: Bytes) -> Floats:
+            return from_vae_scale(encode(normalized_pixels(picture[None]))[0, :VIDEO_CHANNELS, None], vae.part)
+
+        fitted = fit_colours(mean_latents)
         remember(
             cache, entry, _FILE, {"colours": torch.from_numpy(fitted)}, str(vae.model.root), "The preview's fit", log
         )

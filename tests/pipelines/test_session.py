@@ -47,7 +47,7 @@ def test_a_warm_request_opens_no_model_file_and_builds_no_module(
     assert str(second) in paths
     assert {path for path in paths if path.startswith((str(base_model), str(file.parent)))} == set()
     assert {path for path in paths if re.search(r"/cache/(weights|adaln)/.*safetensors", path)} == set()
-    assert built == []
+    assert [own for own in built if type(own) is not torch.nn.ModuleList] == []  # diffusers' audio blocks slice one
     assert warm.record["weight_cache"]["in_memory"]
     monkeypatch.undo()
     cold = settings | {"seed": 2, "cache_dir": tmp_path / "cold"}

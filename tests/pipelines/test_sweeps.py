@@ -11,6 +11,8 @@ import pytest
 
 from components.errors import RequestError
 from components.torch_backend import text_encoder
+from components.torch_backend.backend import TorchBackend
+from components.torch_backend.transformer import Predictor
 from components.tracking.progress import Progress
 from components.weights.cache.conversion import Converter
 from pipelines.configuration.arguments import parse_arguments
@@ -187,3 +189,66 @@ def test_submitit_workers_share_a_cache_and_give_the_same_summary(argv, sweep, r
     (tmp_path / "here/report.html").unlink()
     run(pipeline="report", output_dir=tmp_path / "here")
     assert (tmp_path / "here/report.html").read_text() == report
+
+
+def test_presets_by_prompts_by_seeds_load_each_set_of_weights_once_and_the_medians_are_the_jobs(
+    sweep, base_model, tmp_path, monkeypatch
+):
+    (tmp_path / "list.csv").write_text("prompt\n" + "".join(f"A cat number {n}\n" for n in range(10)))
+    presets = ["lightx2v_turbo", "telefuser_turbo", "fastvideo_fasth3", "telefuser_fasth3"]
+    turbo, dense = (
+        plain_lora(tmp_path / f"{seed}.safetensors", random_pairs(transformer_tensors(base_model), seed=seed))
+        for seed in (0, 1)
+    )
+    files = f"model.adapters.turbo_lora={turbo}", f"model.adapters.fasth3_dense={dense}"
+    quick = "width=32", "height=32", "scheduler=uniform", "scheduler.steps=1", "prompt_cache=true"
+    undecoded = "pipeline.stages.decode_audio=null", "pipeline.stages.decode_video=null"
+    loads = count_calls(monkeypatch, TorchBackend, "transformer")
+    axes = "seed=1,2,3", f"experiment={','.join(presets)}", f"requests={tmp_path / 'list.csv'}"
+    jobs = sweep(*axes, *files, *quick, *undecoded)["jobs"]
+    assert [(job["status"], job["seed"]) for job in jobs] == [("ok", seed) for seed in (1, 2, 3) for _ in range(40)]
+    assert len(loads) == 4
+
+    with (tmp_path / "sweep/configurations.csv").open(encoding="utf-8-sig", newline="") as file:
+        medians = {row["configuration"]: float(row["seconds.request.median"]) for row in csv.DictReader(file)}
+    for preset in presets:
+        seconds = [job["seconds"]["request"] for job in jobs if job["choices"]["experiment"] == preset]
+        (label,) = (label for label in medians if preset in label)
+        assert medians[label] == pytest.approx(np.median(seconds), abs=1e-3)
+
+
+def test_an_exact_job_is_not_rendered_again_as_its_own_reference(sweep, monkeypatch):
+    loads, steps = count_calls(monkeypatch, TorchBackend, "transformer"), count_calls(monkeypatch, Predictor, "heads")
+    jobs = sweep("seed=1,2", "quantization=fp8,none", "reference=true", "width=32", "height=32")["jobs"]
+    assert [job["distances"]["video_latent"] > 0 for job in jobs] == [True, False, True, False]
+    assert (len(loads), len(steps)) == (2, 4 * 2)
+
+
+def test_a_running_sweep_keeps_its_summary_current_and_names_twins(sweep, tmp_path, monkeypatch, capfd):
+    seen, real = [], denoising.Noise
+
+    def noise(seed):
+        seen.extend([row["status"] for row in summary(tmp_path / "sweep")] if seed == 2 else ())
+        return real(seed)
+
+    monkeypatch.setattr(denoising, "Noise", noise)
+    sweep("seed=1,2,1", "width=32", "height=32")
+    printed = capfd.readouterr().err
+    assert seen[0] == "ok" != seen[1]
+    assert "Job 2 has the same request and settings as job 0" in printed
+    assert re.search(r"Job 1 \(2 of 3, about .* left", printed)
+    assert len({row["label"] for row in summary(tmp_path / "sweep")}) == 3
+    with pytest.raises(RequestError, match="seed was 1 and is now 5"):
+        sweep("seed=5,2,1", "width=32", "height=32")
+
+
+def test_a_lost_worker_costs_its_own_row(argv, tmp_path):
+    (tmp_path / "fatal.py").write_text(
+        "import os\n\n\ndef stage(seed: int) -> None:\n    if seed == 1:\n        os.kill(os.getpid(), 9)\n"
+    )
+    stage = "+pipeline.stages.fatal={_target_:fatal.stage,reads:{seed:plan.request.seed}}"
+    words = argv("seed=1,2", "width=32", "height=32", "hydra/launcher=submitit_local", "progress=json", stage)
+    done = command(*words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert done.returncode == 1, done.stderr
+    assert "1 of 2 jobs" in json.loads(done.stdout)["error"]["message"]
+    assert [row["status"] == "ok" for row in summary(tmp_path / "sweep")] == [False, True]
