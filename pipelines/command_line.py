@@ -5,6 +5,7 @@ import os
 import shlex
 import threading
 import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,6 +44,7 @@ class Command:
     def run(self) -> int:
         for name, value in _QUIET_LIBRARIES.items():
             os.environ.setdefault(name, value)
+        warnings.filterwarnings("ignore", category=UserWarning, module="PIL")  # of metadata that is not used
         cancel_on_signals(self._report_cancelled)
         try:
             record = self._carry_out()

@@ -11,7 +11,7 @@ from pathlib import Path
 from components.errors import RequestError
 from components.files import MAX_JSON_BYTES, read_text
 from pipelines.configuration.arguments import is_path_key, is_text_key
-from pipelines.configuration.overrides import GROUPS, quoted, to_override
+from pipelines.configuration.overrides import GROUPS, INTERNAL_KEYS, quoted, to_override
 
 _OF_THE_WHOLE_SWEEP = ("output_dir", "requests", "replay", "progress", "dry_run")
 _ROWS_ABOVE_THE_HEADER = 20
@@ -89,7 +89,9 @@ def _key(column: str) -> str:
 
 
 def _is_known(key: str, known: list[str]) -> bool:
-    return key in known or bool(re.fullmatch(rf"({'|'.join(GROUPS)})(\.\w+)+", key))
+    """A list may come from someone else, so no cell can name code to run."""
+    in_group = re.fullmatch(rf"({'|'.join(GROUPS)})(\.\w+)+", key) and not set(key.split(".")) & set(INTERNAL_KEYS)
+    return key in known or bool(in_group)
 
 
 def _fault(column: str, key: str, known: list[str]) -> str:
@@ -105,7 +107,7 @@ def _override(key: str, value: object, folder: Path) -> str:
     if is_text_key(key):
         return f"{key}={quoted(str(value))}"
     if not isinstance(value, str):
-        return to_override(key, value)
+        return to_override(key, str(value) if key in GROUPS else value)
     if is_path_key(key) and value != "null":
         may_be_on_hub = "." in key and not (folder / value).exists()
         return f"{key}={quoted(value if value.startswith('~') or may_be_on_hub else str(folder / value))}"

@@ -29,6 +29,7 @@ from pipelines.configuration.typing import import_target, instantiate, typed
 from pipelines.graph import Stage
 
 Tree = dict[str, Any]  # a config, or a part of one, as plain values
+ONE_JOB = "pipelines.drivers.single.run_job"
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ def read_settings(
         hardware=instantiate(resolved["hardware"], "hardware"),
         logger=instantiate(resolved["logger"], "logger"),
         stages=read_stages(resolved["pipeline"].get("stages", {})),
-        driver=resolved["pipeline"].get("driver", "pipelines.drivers.single.run_job"),
+        driver=resolved["pipeline"].get("driver", ONE_JOB),
         exact=exact,
         drew_seed=drew_seed,
         choices={group: choices.get(group) for group in GROUPS},

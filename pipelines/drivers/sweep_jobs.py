@@ -16,7 +16,7 @@ from pipelines.configuration.identity import difference, identify
 from pipelines.configuration.job_list import Listed
 from pipelines.configuration.overrides import key_of, readable, to_override
 from pipelines.configuration.saved import saved_about
-from pipelines.configuration.settings import Settings
+from pipelines.configuration.settings import ONE_JOB, Settings
 from pipelines.drivers.exact import ExactRun
 from pipelines.drivers.single import wants_distances
 from pipelines.planning.choices import check_backend
@@ -39,9 +39,8 @@ def compose_jobs(listed: Sequence[Listed], composer: Composer, folder: Path) -> 
     for number, own in enumerate(listed):
         overrides = [*(o for o in own.overrides if key_of(o) != "output_dir"), to_override("output_dir", folder)]
         settings = replace(own, overrides=overrides).settings(composer)
-        if not any("transformer" in stage.declared.files for stage in settings.stages) or settings.choices[
-            "pipeline"
-        ] in ("doctor", "serve"):
+        denoises = any("transformer" in stage.declared.files for stage in settings.stages)
+        if not denoises or settings.driver != ONE_JOB:
             raise RequestError("A sweep takes pipeline=generate or convert. Run the others without -m.")
         if settings.drew_seed:  # once, so that a worker or a resumed sweep does not draw again
             seed = ((saved_about(folder / str(number)) or {}).get("identity") or {}).get("seed", settings.request.seed)

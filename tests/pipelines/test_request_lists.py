@@ -62,6 +62,7 @@ def test_a_list_gives_the_same_jobs_however_it_was_saved(jobs, tmp_path, name):
         ("prompt,seed\na,1\nb, and c,2\n", "row 3: '2' is in no column"),
         ('prompt,seed\n"a,1\nb,2\n', "row 2: a quote is not closed"),
         ("prompt,seed\na,1\nb,many\n", "row 3: .*seed"),
+        ("prompt,model._target_\na,os.system\n", "'model._target_' is no setting"),
         ("prompt,Prompt\na,b\n", "twice"),
         ("prompt,output_dir\na,b\n", "whole sweep"),
         ("a ball\nanother\n", "no header"),
