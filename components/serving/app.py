@@ -101,7 +101,7 @@ def _add_videos(app: FastAPI, service: Service) -> None:
     async def retrieve(video_id: str, response: Response) -> Video:
         """A job's status and progress. A failed job is a 200 with an error."""
         video, left = store.get(video_id), store.seconds_left(video_id)
-        wait = 0.25 if left is None else min(max(left / 2, 0.05), 1)
+        wait = 0.25 if left is None else min(max(left / 2, 0.02), 1)
         response.headers["openai-poll-after-ms"] = str(int(1000 * wait))
         return video
 
