@@ -39,8 +39,7 @@ class Geometry:
     @property
     def grid(self) -> tuple[int, int, int]:
         """Video rows along time, height and width."""
-        latent_frames = self.frames // CHUNK_FRAMES * CHUNK_LATENTS + 2
-        return latent_frames, self.height // PIXELS_PER_ROW, self.width // PIXELS_PER_ROW
+        return latent_frames_in(self.frames), self.height // PIXELS_PER_ROW, self.width // PIXELS_PER_ROW
 
     @property
     def frame_rows(self) -> int:
@@ -52,7 +51,7 @@ class Geometry:
 
     @property
     def audio_latents(self) -> int:
-        return round(self.frames / FPS * AUDIO_LATENTS_PER_SECOND)
+        return audio_latents_in(self.frames)
 
     @property
     def audio_rows(self) -> int:
@@ -67,10 +66,26 @@ class Geometry:
         return 2, AUDIO_CHANNELS, self.audio_latents
 
 
+def latent_frames_in(frames: int) -> int:
+    """The last chunk is padded, and keeps two of its five latent frames."""
+    return 1 if frames == 1 else math.ceil(frames / CHUNK_FRAMES) * CHUNK_LATENTS - 3
+
+
+def audio_latents_in(frames: int) -> int:
+    return round(frames / FPS * AUDIO_LATENTS_PER_SECOND)
+
+
+def round_down_frames(frames: int) -> int:
+    return frames - (frames - CHUNK_LATENTS) % CHUNK_FRAMES
+
+
 def round_up_frames(frames: int) -> int:
     """The next count of the form 17n + 5, which is all that the video VAE decodes."""
     if not 0 < frames <= MAX_FRAMES:
-        raise RequestError(f"A clip has from 1 to {MAX_FRAMES} frames ({MAX_FRAMES // FPS} seconds), not {frames}.")
+        way_out = " For a longer one, join several with windows=N." * (frames > 0)
+        raise RequestError(
+            f"A clip has from 1 to {MAX_FRAMES} frames ({MAX_FRAMES // FPS} seconds), not {frames}.{way_out}"
+        )
     return max(MIN_FRAMES, frames + (CHUNK_LATENTS - frames) % CHUNK_FRAMES)
 
 
@@ -78,7 +93,7 @@ def nearest_side(pixels: float) -> int:
     return max(PIXELS_PER_ROW, round(pixels / PIXELS_PER_ROW) * PIXELS_PER_ROW)
 
 
-def canvas_for(aspect: float, default_width: int, default_height: int) -> tuple[int, int]:
+def canvas_for(aspect: float, default_width: float, default_height: float) -> tuple[int, int]:
     """The canvas of the given aspect with the default's short edge, shrunk if that would pass the default's area."""
     short_edge = min(default_width, default_height)
     width, height = short_edge * max(aspect, 1), short_edge / min(aspect, 1)

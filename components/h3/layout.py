@@ -1,8 +1,10 @@
 """The packed sequence `[text | given blocks | audio | video]`: which row is what, and where it is in time and space."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +23,13 @@ SPATIAL_SPAN = 32
 
 
 class Slot(IntEnum):
-    """The four sets of modulation vectors that one forward uses."""
+    """The sets of modulation vectors that one forward uses."""
 
     VIDEO = 0  # also the prompt's vision rows
     TEXT = 1
     AUDIO = 2
-    KEYFRAME = 3
+    KEYFRAME = 3  # the pictures of any given block
+    GIVEN_SOUND = 4
 
 
 class Run(NamedTuple):
@@ -39,9 +42,25 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Given:
-    """Latents that the model reads and never steps, such as a keyframe. They start at `frame` of the clip."""
+    """Latents that the model reads and never steps: some sound, then a still or a video. Either may be absent."""
 
-    frame: int
+    frame: int | None  # where it starts on the clip. A reference has None: it lies before the clip, and delays it.
+    latent_frames: int = 1
+    audio_latents: int = 0
+    size: tuple[int, int] | None = None  # rows along height and width, if they are not the clip's
+
+    @property
+    def delay(self) -> float:
+        if self.frame is not None:
+            return 0
+        pictures = 1 if self.latent_frames == 1 else TIME_PER_FRAME * int(_frames_covered(self.latent_frames).sum())
+        return max(pictures, self.audio_latents)
+
+    def grid(self, clip: Geometry) -> Grid:
+        return self.latent_frames, *(self.size or clip.grid[1:])
+
+    def rows(self, clip: Geometry) -> int:
+        return 2 * self.audio_latents + math.prod(self.grid(clip))
 
 
 class Segment(NamedTuple):
@@ -57,17 +76,28 @@ class Layout:
     # Packed video row i is raster row video_order[i]. Attention does not care about the order of rows, so sparse
     # attention has them put in tile order once a request, and no block ever moves them.
     video_order: Indices
+    holds_audio: bool = False  # the clip's own sound is given, so its rows are read and never stepped
 
     @cached_property
     def segments(self) -> list[Segment]:
-        """The text, each given block, the audio and the video. The clip's time starts where the text ends."""
-        grid, start = self.geometry.grid, self.text_rows
-        text = np.arange(self.text_rows, dtype=np.float64)[:, None] * [1, 0, 0]
+        """The text, the given blocks, the audio and the video. In time: the text, each reference, and the clip."""
+        clip, text = self.geometry, np.arange(self.text_rows, dtype=np.float64)[:, None] * [1, 0, 0]
+        *turns, start = accumulate((block.delay for block in self.given), initial=float(self.text_rows))
+        segments = [Segment(np.where(self.is_vision, Slot.VIDEO, Slot.TEXT), text)]
+        for block, turn in zip(self.given, turns, strict=True):
+            origin, frame = (turn, 0) if block.frame is None else (start, block.frame)
+            grid = block.grid(clip)
+            if block.audio_latents:
+                sound = _sound(block.audio_latents, grid, origin + TIME_PER_FRAME * frame)
+                segments.append(_segment(Slot.GIVEN_SOUND, sound))
+            if block.latent_frames:
+                segments.append(_segment(Slot.KEYFRAME, _pictures(grid, origin, frame)))
         return [
-            Segment(np.where(self.is_vision, Slot.VIDEO, Slot.TEXT), text),
-            *(_segment(Slot.KEYFRAME, _pictures((1, *grid[1:]), start, block.frame)) for block in self.given),
-            _segment(Slot.AUDIO, _sound(self.geometry.audio_latents, grid, start)),
-            _segment(Slot.VIDEO, _pictures(grid, start, 0)[self.video_order]),
+            *segments,
+            _segment(
+                Slot.GIVEN_SOUND if self.holds_audio else Slot.AUDIO, _sound(clip.audio_latents, clip.grid, start)
+            ),
+            _segment(Slot.VIDEO, _pictures(clip.grid, start)[self.video_order]),
         ]
 
     @property
@@ -122,13 +152,22 @@ def patchify(latents: Floats) -> Floats:
     return patches.transpose(1, 2, 4, 0, 3, 5).reshape(-1, PATCH_WIDTH)
 
 
+def sound_rows(latents: Floats) -> Floats:
+    """[2, channels, time] to the left channel's rows and then the right's."""
+    return np.ascontiguousarray(latents.transpose(0, 2, 1)).reshape(-1, AUDIO_CHANNELS)
+
+
 def _segment(slot: Slot, positions: Positions) -> Segment:
     return Segment(np.full(len(positions), slot, dtype=np.int64), positions)
 
 
-def _pictures(grid: Grid, start: float, first_frame: int) -> Positions:
+def _frames_covered(latent_frames: int) -> Indices:
+    return np.where(np.arange(latent_frames) % CHUNK_LATENTS, 4, 1)
+
+
+def _pictures(grid: Grid, start: float, first_frame: int = 0) -> Positions:
     latent_frames, down, across = grid
-    frames_covered = np.where(np.arange(latent_frames) % CHUNK_LATENTS, 4, 1)
+    frames_covered = _frames_covered(latent_frames)
     times = start + TIME_PER_FRAME * (first_frame + frames_covered.cumsum() - frames_covered)
     heights, widths = (_centred_axis(count, down * across) for count in (down, across))
     return np.stack(np.meshgrid(times, heights, widths, indexing="ij"), axis=-1).reshape(-1, 3)

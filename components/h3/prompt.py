@@ -1,16 +1,29 @@
-"""The token sequence that the text encoder reads: each keyframe's label and vision block, then the prompt."""
+"""The token sequence that the text encoder reads: the labels and vision blocks of what is shown, then the prompt."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from components.h3.geometry import FPS, PIXELS_PER_ROW
 from components.h3.layout import Floats, Indices
 
 TEXT_ENCODER_LAYERS = 50
 MAX_PROMPT_TOKENS = 16384
-PICTURE_EXTRA_ROWS = 8  # a keyframe's label and two delimiters, in the released tokenizer
+PICTURE_EXTRA_ROWS = 8  # a label and two delimiters, in the released tokenizer
+VIDEO_STRIDE = FPS // 2  # the encoder sees two frames a second
+VIDEO_PIXEL_BUDGET = 25_165_824  # for all that it sees of one video
+
+
+@dataclass(frozen=True, eq=False)
+class Shown:
+    """Labels, each tokenized alone, and then a picture, a pair of a video's frames, or nothing."""
+
+    labels: tuple[str, ...]
+    frames: tuple[NDArray[np.uint8], ...] = ()
+    size: tuple[int, int] | None = None  # the width and height at which a pair is seen
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,18 @@ class PromptTokens:
     picture_rows: Indices  # the tokens whose embeddings the vision tower supplies
     patches: Floats  # [patches, values], all pictures' in turn; empty without pictures
     grids: Indices  # [pictures, 3]: each picture's patches along time, height and width
+
+
+def frame_pairs(frames: int) -> list[tuple[int, int]]:
+    """The frames of a video that the encoder sees. An odd last one is paired with itself."""
+    seen = range(0, frames, VIDEO_STRIDE)
+    return [(seen[index], seen[min(index + 1, len(seen) - 1)]) for index in range(0, len(seen), 2)]
+
+
+def pair_size(frames: int, width: int, height: int) -> tuple[int, int]:
+    shrink = max(1.0, math.sqrt(2 * len(frame_pairs(frames)) * height * width / VIDEO_PIXEL_BUDGET))
+    across, down = (max(1, math.floor(side / shrink / PIXELS_PER_ROW)) for side in (width, height))
+    return across * PIXELS_PER_ROW, down * PIXELS_PER_ROW
 
 
 def assemble_prompt(

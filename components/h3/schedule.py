@@ -10,6 +10,7 @@ import numpy as np
 from components.errors import RequestError
 
 KEYFRAME_TIMESTEP = 0.999
+GIVEN_SOUND_TIMESTEP = 1.0
 MAX_STEPS = 1000
 
 
@@ -21,6 +22,7 @@ class Schedule:
     video_shift: float
     audio_shift: float
     renoise: bool = False  # each step predicts the clean sample and adds fresh noise, in place of an Euler step
+    given_sound: bool = False  # some rows hold clean sound, whose timestep is then needed too
 
     def __post_init__(self) -> None:
         if not self.positions or self.positions[0] > 1 or not all(a > b for a, b in pairwise((*self.positions, 0))):
@@ -52,7 +54,8 @@ class Schedule:
         return [(_f32(1 - video), _f32(1 - audio), _f32(max(1 - video, KEYFRAME_TIMESTEP))) for video, audio in sigmas]
 
     def distinct_timesteps(self) -> list[float]:
-        return sorted({timestep for forward in self.timesteps() for timestep in forward})
+        clean = [GIVEN_SOUND_TIMESTEP] * self.given_sound
+        return sorted({*clean, *(timestep for forward in self.timesteps() for timestep in forward)})
 
     def __str__(self) -> str:
         grid = "a uniform grid" if self.kind == "uniform" else f"rungs {[round(p * 1000) for p in self.positions]}"

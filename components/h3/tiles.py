@@ -34,7 +34,7 @@ def box_order(geometry: Geometry) -> Indices:
 
 
 def trained_tiles(layout: Layout) -> Tiles:
-    """Runs of 64 rows within the text, the keyframes and the audio, then the video's 4x4x4 boxes."""
+    """Runs of 64 rows within the text, all the given blocks and the audio, then the video's 4x4x4 boxes."""
     segments = np.diff([0, layout.text_rows, layout.audio_start, layout.video_start])
     prefix = np.concatenate([_runs(rows) for rows in segments])
     return Tiles(np.concatenate([prefix, np.bincount(_box_of_each_row(layout.geometry))]), len(prefix))

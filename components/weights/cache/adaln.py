@@ -9,7 +9,7 @@ from torch import Tensor
 
 from components.backend import ModulationTable, Tick, Weights
 from components.h3.config import MODALITIES, VECTORS_PER_MODALITY
-from components.h3.schedule import Schedule
+from components.h3.schedule import GIVEN_SOUND_TIMESTEP, Schedule
 from components.weights.adapters.adapter import Adapter
 from components.weights.adapters.merging import MergedTensor
 from components.weights.formats.checkpoint import Checkpoint
@@ -69,12 +69,13 @@ class AdaLn:
 def modulation_table(rows: TimestepRows, schedule: Schedule, with_keyframes: bool) -> ModulationTable:
     blocks, final = [], []
     for video, audio, keyframe in schedule.timesteps():
-        # In the order of `Slot`. Without keyframes no row uses the last slot.
+        # In the order of `Slot`. One that no row uses repeats another.
         slots = [
             (video, VIDEO_TAG),
             (video, TEXT_TAG),
             (audio, AUDIO_TAG),
             (keyframe if with_keyframes else video, VIDEO_TAG),
+            (GIVEN_SOUND_TIMESTEP if schedule.given_sound else audio, AUDIO_TAG),
         ]
         blocks.append(torch.stack([rows[timestep]["blocks"][:, tag] for timestep, tag in slots], dim=1))
         final.append(torch.stack([rows[video]["final"], rows[audio]["final"]]))

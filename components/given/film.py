@@ -1,0 +1,152 @@
+"""A film's windows, and the given blocks of each: its keyframes, the end of the film so far, and the references."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from components.errors import RequestError
+from components.given.earlier import Earlier
+from components.given.keyframes import Anchor, Keyframe, frame_of
+from components.given.recordings import Frames, Waveform
+from components.given.references import Reference
+from components.given.soundtrack import Soundtrack
+from components.h3.geometry import Geometry
+from components.h3.layout import Floats, Given, patchify, sound_rows
+from components.h3.prompt import PICTURE_EXTRA_ROWS, Shown
+from components.h3.schedule import KEYFRAME_TIMESTEP
+from components.h3.windows import Window
+from components.latents import Latents, Noise
+
+PROMPT_SEPARATOR = "\n---\n"
+
+Encoded = Mapping[Anchor | Frames | Waveform, Floats]
+
+
+@dataclass(frozen=True, eq=False)
+class Film:
+    """A plain clip is a film of one window."""
+
+    windows: tuple[Window, ...]
+    anchors: tuple[Anchor, ...] = ()  # of the keyframes, in the order of time
+    references: tuple[Reference, ...] = ()
+    soundtrack: Soundtrack | None = None
+    earlier: Earlier | None = None
+    earlier_recordings: tuple[Frames | Waveform, ...] = ()
+
+    @property
+    def window(self) -> Geometry:
+        return self.windows[0].geometry
+
+    @property
+    def geometry(self) -> Geometry:
+        return replace(self.window, frames=self.windows[-1].stop)
+
+    @cached_property
+    def recordings(self) -> tuple[Frames | Waveform, ...]:
+        """All that the VAEs encode after the keyframes."""
+        referred = (own for reference in self.references for own in (reference.sound, reference.frames) if own)
+        return *referred, *self._held.values(), *self.earlier_recordings
+
+    @property
+    def gives_sound(self) -> bool:
+        return bool(self.soundtrack or self.windows[-1].overlap or any(own.sound for own in self.references))
+
+    @property
+    def gives_pictures(self) -> bool:
+        return bool(self.anchors or self.references or self.windows[-1].overlap)
+
+    @property
+    def encoders(self) -> set[str]:
+        """The parts of the model that are needed only for what is given."""
+        kinds = {type(recording) for recording in self.recordings}
+        needed = {
+            "vision": self.anchors or self.references,
+            "picture_encoder": self.anchors or Frames in kinds,
+            "audio_encoder": Waveform in kinds,
+        }
+        return {part for part, is_needed in needed.items() if is_needed}
+
+    def read(self) -> None:
+        """So that a damaged file stops a run before anything is downloaded or loaded."""
+        for recording in self.recordings:
+            _ = recording.pixels if isinstance(recording, Frames) else recording.samples
+
+    def anchors_in(self, window: Window) -> list[Anchor]:
+        return [anchor for anchor in self.anchors if window.makes(frame_of(anchor, self.geometry.frames))]
+
+    def labels(self, window: Window) -> list[str]:
+        """Beside references the keyframes are not shown to the text encoder, so they have none."""
+        referred = [label for reference in self.references for label in reference.labels]
+        return referred or [f"<Picture {number + 1}>" for number in range(len(self.anchors_in(window)))]
+
+    def shown(self, window: Window, keyframes: Sequence[Keyframe]) -> list[Shown]:
+        if self.references:
+            return [item for reference in self.references for item in reference.shown()]
+        own = [keyframe for keyframe in keyframes if window.makes(frame_of(keyframe.anchor, self.geometry.frames))]
+        return [Shown((f"<Picture {number}>: ",), (keyframe.pixels,)) for number, keyframe in enumerate(own, 1)]
+
+    def shown_rows(self, window: Window) -> int:
+        """About."""
+        keyframes = len(self.anchors_in(window)) * (self.window.frame_rows + PICTURE_EXTRA_ROWS)
+        return sum(reference.text_rows for reference in self.references) or keyframes
+
+    def given(self, window: Window) -> tuple[Given, ...]:
+        blocks = [Given(frame_of(anchor, self.geometry.frames) - window.start) for anchor in self.anchors_in(window)]
+        if window.overlap:
+            blocks.append(Given(0, window.shared_latent_frames, 0 if self.soundtrack else window.shared_audio_latents))
+        return *blocks, *(reference.given for reference in self.references)
+
+    def given_rows(self, window: Window) -> int:
+        return sum(block.rows(window.geometry) for block in self.given(window))
+
+    def by_source(self, latents: Sequence[Floats]) -> Encoded:
+        sources: list[Anchor | Frames | Waveform] = [*self.anchors, *self.recordings]
+        if len(latents) != len(sources):
+            raise RequestError(
+                f"This request gives the model {len(sources)} pictures, videos and sounds, and its pipeline encoded "
+                f"{len(latents)}. Use the standard encode_keyframes stage."
+            )
+        return dict(zip(sources, latents, strict=True))
+
+    def beginning(self, encoded: Encoded) -> Latents | None:
+        if self.earlier is None or self.earlier_recordings:
+            return Latents(*(encoded[own] for own in self.earlier_recordings)) if self.earlier else None
+        return Latents.load(self.earlier.path, replace(self.window, frames=self.earlier.frames))
+
+    def given_latents(self, window: Window, encoded: Encoded, so_far: Latents | None) -> list[Floats]:
+        """In the order of `given`, and in a block the sound comes first."""
+        latents = [encoded[anchor] for anchor in self.anchors_in(window)]
+        if so_far:
+            video, audio = window.tail(so_far.video, so_far.audio)
+            latents += [video] if self.soundtrack else [audio, video]
+        return latents + [encoded[own] for block in self.references for own in (block.sound, block.frames) if own]
+
+    def held_audio(self, window: Window, encoded: Encoded) -> Floats | None:
+        return encoded[self._held[window]] if self.soundtrack else None
+
+    @cached_property
+    def _held(self) -> dict[Window, Waveform]:
+        return {window: self.soundtrack.under(window) for window in self.windows} if self.soundtrack else {}
+
+
+def as_rows(latents: Floats, noise: Noise) -> Floats:
+    """Given pictures are noised a little, once. Given sound stays clean, and draws no noise."""
+    clean = np.float32(KEYFRAME_TIMESTEP)
+    if latents.ndim == 3:
+        return sound_rows(latents)
+    return patchify(clean * latents + (1 - clean) * noise.draw(*latents.shape))
+
+
+def split_prompt(prompt: str, windows: int) -> list[str]:
+    parts = [part.strip() for part in re.split(r"(?m)^---[ \t\r]*$", prompt)]
+    if windows == 1 or len(parts) == 1:
+        return [prompt] * windows
+    if len(parts) != windows:
+        raise RequestError(
+            f"Lines of --- cut the prompt into {len(parts)} parts, and windows={windows}. "
+            "Give one prompt for all the windows, or one for each."
+        )
+    return parts

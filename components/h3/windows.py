@@ -1,0 +1,53 @@
+"""A film as overlapping windows. Each is given the end of the film so far, and adds what it makes after that."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from components.h3.geometry import Geometry, audio_latents_in, latent_frames_in
+from components.h3.layout import Floats
+
+
+@dataclass(frozen=True)
+class Window:
+    geometry: Geometry
+    start: int = 0  # the film's frame at which it begins
+    overlap: int = 0  # how many of its frames the film already has
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.geometry.frames
+
+    @property
+    def audio_start(self) -> int:
+        """Rounded on the film's clock, so that the errors of the windows do not add up."""
+        return audio_latents_in(self.stop) - self.geometry.audio_latents
+
+    @property
+    def shared_latent_frames(self) -> int:
+        return self.overlap and latent_frames_in(self.overlap)
+
+    @property
+    def shared_audio_latents(self) -> int:
+        return self.overlap and audio_latents_in(self.start + self.overlap) - self.audio_start
+
+    def makes(self, frame: int) -> bool:
+        return self.start + self.overlap <= frame < self.stop
+
+    def tail(self, video: Floats, audio: Floats) -> tuple[Floats, Floats]:
+        """What it shares of the film so far. That starts on a chunk's edge, so it is a clip in its own right."""
+        return video[:, -self.shared_latent_frames :], audio[..., -self.shared_audio_latents :]
+
+    def join(self, film: tuple[Floats, Floats], own: tuple[Floats, Floats]) -> tuple[Floats, Floats]:
+        return (
+            np.concatenate([film[0], own[0][:, self.shared_latent_frames :]], axis=1),
+            np.concatenate([film[1], own[1][..., self.shared_audio_latents :]], axis=-1),
+        )
+
+
+def cut_windows(geometry: Geometry, count: int, overlap: int, earlier_frames: int = 0) -> tuple[Window, ...]:
+    windows, so_far = [], earlier_frames
+    for _ in range(count):
+        windows.append(Window(geometry, so_far - overlap, overlap) if so_far else Window(geometry))
+        so_far = windows[-1].stop
+    return tuple(windows)
