@@ -41,14 +41,14 @@ class VideoProcessor:
     budget = 25_165_824
 
     def __call__(self, videos, do_sample_frames, return_tensors):
-        from transformers.models.qwen3_vl import video_processing_qwen3_vl as qwen
+        from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor, smart_resize
 
         patches, grids = [], []
         for video in videos:
-            size = qwen.smart_resize(*video.shape[:3], 2, 32, 4096, self.budget)
+            size = smart_resize(*video.shape[:3], 2, 32, 4096, self.budget)
             frames = torch.from_numpy(video).permute(0, 3, 1, 2)
             frames = torch.nn.functional.interpolate(frames, size, mode="bicubic", antialias=True).contiguous()
-            own, *grid = qwen.Qwen3VLVideoProcessor.patchify(None, frames[None] / 127.5 - 1, 16, 2, 2)
+            own, *grid = Qwen3VLVideoProcessor.patchify(None, frames[None] / 127.5 - 1, 16, 2, 2)
             patches.append(own[0])
             grids.append(grid)
         return {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
