@@ -92,7 +92,8 @@ def open_references(
         if isinstance(file, PictureFile):
             frames, sound, names = _picture(file.path, clip, picture_edge, warn), None, ["Picture"]
         elif isinstance(file, VideoFile):
-            frames, sound = _video(file, clip.frames, video_edge, warn), file.sound and _sound(file.sound, clip.frames)
+            frames = _video(file, clip.frames, video_edge, warn)
+            sound = _sound(file.sound, clip.frames) if file.sound else None
             names = ["Audio", "Video"] if sound else ["Video"]
         else:
             frames, sound, names = None, _sound(file, clip.frames), ["Audio"]

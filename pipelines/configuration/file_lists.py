@@ -28,7 +28,7 @@ def _entries(value: str, exists: Callable[[str], bool]) -> list[str]:
     if exists(value):
         return [value]
     inside = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-    pieces, entries = inside.split(",") if inside.strip() else [], []
+    pieces, entries = inside.split(",") if inside.strip() else [], list[str]()
     while pieces:
         joined = [",".join(pieces[:count]) for count in range(1, len(pieces) + 1)]
         spellings = [(count, own) for count, text in enumerate(joined, 1) for own in (text, text.strip())]
