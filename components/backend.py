@@ -166,10 +166,16 @@ class Backend(Protocol):
         """TAEH3, which takes the transformer's latents as they are."""
 
     def vision_tower(self, part: Part) -> Callable[[PromptTokens], Seen]:
-        """Like the two below, it holds its weights on the device for as long as the function is kept."""
+        """Like those below, it holds its weights on the device for as long as the function is kept."""
 
     def picture_encoder(self, part: Part) -> Callable[[Floats], Floats]:
         """Normalised [n, 3, H, W] pictures to the [n, 48, H/16, W/16] means and log-variances of their latents."""
+
+    def video_encoder(self, part: Part) -> Callable[[Floats], Floats]:
+        """The same for one chunk of a video: [3, 17, H, W] to [48, 5, H/16, W/16]."""
+
+    def audio_encoder(self, part: Part) -> Callable[[Floats], Floats]:
+        """[2, 800 A] samples to the [2, 32, A] means of their latents, in the VAE's own scale."""
 
     def audio_decoder(self, part: Part) -> Callable[[Floats], Floats]:
         """[2, 32, A] in the VAE's own scale, to [2, samples]."""

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from math import prod
 
+from components.given.film import Film
+from components.given.recordings import SAMPLES_PER_LATENT, Frames, Waveform
 from components.h3.config import SHARED_UNIT, VECTORS_PER_MODALITY, TransformerConfig
 from components.h3.decoding import TILE_LATENTS, WINDOW_LATENTS, tile_spans
-from components.h3.geometry import PIXELS_PER_LATENT, Geometry
+from components.h3.geometry import CHUNK_FRAMES, PIXELS_PER_LATENT, Geometry
 from components.h3.layout import Slot
 from components.h3.prompt import TEXT_ENCODER_LAYERS
 from components.hardware import Hardware, LargeModel
@@ -89,6 +91,20 @@ def encoding_prompt(hardware: Hardware, text_weights: int, vision_weights: int, 
 def encoding_pictures(weights: int, geometry: Geometry) -> Footprint:
     """Both back ends run the same convolutions on one float32 tile at a time."""
     return Footprint(weights and mlx.picture_encoder_bytes(weights, geometry), small_model=4 * weights)
+
+
+def encoding_given(picture_weights: int, audio_weights: int, film: Film) -> Footprint:
+    """The largest of a still, one tile of a video's chunk, and one sound."""
+    frames = [own for own in film.recordings if isinstance(own, Frames)]
+    side = TILE_LATENTS * PIXELS_PER_LATENT
+    still = encoding_pictures(picture_weights, Geometry(side, side, 1) if frames else film.window).working
+    # About eight maps of the first layers' width are alive at once. That width goes as the root of the weights.
+    chunk = 8 * CHUNK_FRAMES * side**2 * picture_weights**0.5 / 100
+    video = 4 * (picture_weights + chunk) * any(own.count > 1 for own in frames)
+    latents = max((own.latents for own in film.recordings if isinstance(own, Waveform)), default=0)
+    sound = 4 * (audio_weights + 8 * 2 * latents * SAMPLES_PER_LATENT * audio_weights**0.5 / 140)
+    pixels = sum(3 * own.count * own.width * own.height for own in frames)
+    return Footprint(max(still, video, sound), host=pixels, small_model=4 * (picture_weights + audio_weights))
 
 
 def decoding_audio(weights: int, geometry: Geometry) -> Footprint:

@@ -1,32 +1,32 @@
 """What the user asks for, checked and made exact: the prompt, the pictures, the canvas and the length."""
 
-import hashlib
 import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from components.errors import RequestError
 from components.files import file_state, read_text, user_path
+from components.given.earlier import Earlier, open_earlier
+from components.given.film import PROMPT_SEPARATOR, Film, split_prompt
+from components.given.keyframes import Anchor
+from components.given.keyframes import Keyframe as Keyframe
+from components.given.settings import GivenSettings, stray_labels
 from components.h3.geometry import FPS, MAX_ASPECT, Geometry, canvas_for, nearest_side, round_up_frames
-from components.h3.layout import Given
 from components.media.pictures import Fit, Picture, fit_picture, load_picture
 from components.weights.model import ModelSettings
-
-Anchor = Literal["first", "last"]
 
 MAX_PROMPT_BYTES = 1 << 18
 MAX_PROMPT_FILE_BYTES = 4 * MAX_PROMPT_BYTES
 
 # The fixed wording of MiniMax's prompt guide, which the model was trained on.
 _ALIGNMENT = "How the reference pictures align with the target video \u2014 "
-_OPENINGS = {
+_OPENINGS: dict[tuple[Anchor, ...], str] = {
     (
         "first",
     ): "For the target video, at 0.00 seconds into the target video, <Picture 1> (from [Shot 1]) is fully referenced.",
@@ -45,7 +45,7 @@ _ANY_OPENING = re.compile(
 
 
 @dataclass(frozen=True)
-class RequestSettings:
+class RequestSettings(GivenSettings):
     prompt: str | None
     prompt_file: str | None
     keyframe_opening: bool
@@ -60,6 +60,7 @@ class RequestSettings:
     seed: int
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for first, second in (("prompt", "prompt_file"), ("frames", "duration")):
             if None not in (getattr(self, first), getattr(self, second)):
                 raise RequestError(f"Give {first} or {second}, not both.")
@@ -74,47 +75,59 @@ class RequestSettings:
                 raise RequestError(f"{key} is empty. Give a file, or leave it out.")
 
 
-@dataclass(frozen=True, eq=False)
-class Keyframe:
-    anchor: Anchor
-    pixels: NDArray[np.uint8]  # [height, width, 3], on the canvas
-
-    @cached_property
-    def digest(self) -> str:
-        return hashlib.sha256(self.pixels.tobytes()).hexdigest()
-
-
 @dataclass(frozen=True)
 class Request:
     prompt: str
     keyframes: tuple[Keyframe, ...]
-    geometry: Geometry
+    geometry: Geometry  # of the whole film
     seed: int
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
-
-    @property
-    def given(self) -> tuple[Given, ...]:
-        last = self.geometry.frames - 1
-        return tuple(Given(0 if keyframe.anchor == "first" else last) for keyframe in self.keyframes)
+    film: Film
 
 
 def resolve_request(asked: RequestSettings, model: ModelSettings, canvas_limit: tuple[int, int] | None) -> Request:
-    paths: dict[Anchor, str | None] = {"first": asked.first_frame, "last": asked.last_frame}
-    files = tuple((anchor, user_path(path), _state(user_path(path))) for anchor, path in paths.items() if path)
-    default_canvas = min((model.width, model.height), canvas_limit or (model.width, model.height), key=math.prod)
+    notes: list[str] = []
+    warnings: list[str] = []
     wanted_frames = asked.frames if asked.duration is None else math.ceil(round(min(asked.duration, 1e6) * FPS, 6))
     frames = round_up_frames(model.frames if wanted_frames is None else wanted_frames)
-    on_canvas = _on_canvas(replace(asked, prompt=None, prompt_file=None, seed=0), files, default_canvas, frames)
-
-    notes = list(on_canvas.notes)
     if wanted_frames not in (None, frames):
-        notes.insert(0, f"Rounded up to {frames} frames ({frames / FPS:.2f} s): the model makes 17n+5 frames.")
-    prompt = _prompt(asked, model, tuple(keyframe.anchor for keyframe in on_canvas.keyframes), frames)
+        notes.append(f"Rounded up to {frames} frames ({frames / FPS:.2f} s): the model makes 17n+5 frames.")
+    earlier = None
+    if asked.continue_from:
+        earlier = open_earlier(user_path(asked.continue_from), asked.overlap, notes.append, warnings.append)
+        asked = _on_the_canvas_of(earlier, asked)
+
+    ends: dict[Anchor, str | None] = {"first": asked.first_frame, "last": asked.last_frame}
+    paths = asked.keyframe_files(ends, asked.film_frames(frames, earlier), earlier.frames if earlier else 0)
+    files = tuple((anchor, path, _state(path)) for anchor, path in paths.items())
+    default_canvas = min((model.width, model.height), canvas_limit or (model.width, model.height), key=math.prod)
+    window, keyframes, changes, faults = _on_canvas(
+        replace(asked, prompt=None, prompt_file=None, seed=0), files, default_canvas, frames
+    )
+    notes += changes
+    warnings += [*faults, *_untrained_sizes(window, model)]
+    if earlier and not earlier.video and (window.width, window.height) != (earlier.width, earlier.height):
+        raise RequestError(
+            f"{earlier.path} is {earlier.width}x{earlier.height}, and its latents cannot be resized. "
+            "Leave the canvas unset, or continue from that run's video.mp4."
+        )
+
+    film = asked.film(window, tuple(paths), earlier, asked.fit, notes.append, warnings.append)
+    prompt = _prompt(asked, model, film)
     if asked.prompt is None and asked.prompt_file is None:
         notes.append(f"No prompt was given, so the model's sample is used: {prompt}")
-    warnings = (*on_canvas.warnings, *_untrained_sizes(on_canvas.geometry, model))
-    return replace(on_canvas, prompt=prompt, seed=asked.seed, notes=tuple(notes), warnings=warnings)
+    warnings += stray_labels(film, prompt)
+    return Request(prompt, keyframes, film.geometry, asked.seed, tuple(notes), tuple(warnings), film)
+
+
+def _on_the_canvas_of(earlier: Earlier, asked: RequestSettings) -> RequestSettings:
+    """What is left open: latents have their own size, and a video has its aspect."""
+    if asked.aspect_ratio not in (None, "auto") or None not in (asked.width, asked.height):
+        return asked
+    if earlier.video is None:
+        return replace(asked, width=asked.width or earlier.width, height=asked.height or earlier.height)
+    return replace(asked, aspect_ratio=min(max(earlier.width / earlier.height, 1 / MAX_ASPECT), MAX_ASPECT))
 
 
 def is_made_from(saved: Path, original: Path, fit: Fit) -> bool:
@@ -129,20 +142,21 @@ def is_made_from(saved: Path, original: Path, fit: Fit) -> bool:
 @lru_cache(maxsize=16)  # a sweep asks for the same photo in every job
 def _on_canvas(
     asked: RequestSettings, files: tuple[tuple[Anchor, Path, object], ...], default: tuple[int, int], frames: int
-) -> Request:
+) -> tuple[Geometry, tuple[Keyframe, ...], tuple[str, ...], tuple[str, ...]]:
+    """With the notes and the warnings."""
     pictures = {anchor: load_picture(path) for anchor, path, _ in files}
     geometry = Geometry(*_canvas(asked, next(iter(pictures.values()), None), default), frames)
     keyframes, notes, warnings = [], [], [warning for picture in pictures.values() for warning in picture.warnings]
     for (anchor, path, _), picture in zip(files, pictures.values(), strict=True):
         pixels, change = fit_picture(picture.image, geometry.width, geometry.height, asked.fit)
         keyframes.append(Keyframe(anchor, pixels))
-        notes += [f"{anchor}_frame: {change}"] if change else []
+        notes += [f"{path if isinstance(anchor, int) else f'{anchor}_frame'}: {change}"] if change else []
         if picture.image.size != (geometry.width, geometry.height) and (path.parent / ".hydra").is_dir():
             warnings.append(
                 f"{path} is an earlier run's copy at {picture.image.width}x{picture.image.height}, and is resized. "
                 f"If its original has moved or changed, give that as {anchor}_frame."
             )
-    return Request("", tuple(keyframes), geometry, 0, tuple(notes), tuple(warnings))
+    return (geometry, tuple(keyframes), tuple(notes), tuple(warnings))
 
 
 def _state(path: Path) -> object:
@@ -151,15 +165,32 @@ def _state(path: Path) -> object:
     return None
 
 
-def _prompt(asked: RequestSettings, model: ModelSettings, anchors: tuple[Anchor, ...], frames: int) -> str:
-    prompt = (model.keyframe_prompt if anchors else model.prompt) if asked.prompt is None else asked.prompt
+def _prompt(asked: RequestSettings, model: ModelSettings, film: Film) -> str:
+    prompt = (
+        (model.keyframe_prompt if film.anchors or film.references else model.prompt)
+        if asked.prompt is None
+        else asked.prompt
+    )
     if asked.prompt_file is not None:
         prompt = read_text(user_path(asked.prompt_file), MAX_PROMPT_FILE_BYTES).removesuffix("\n")
     if len(prompt.encode()) > MAX_PROMPT_BYTES:
         raise RequestError(f"The prompt is past the limit of {MAX_PROMPT_BYTES:,} bytes. Shorten it.")
-    if not prompt and not anchors:
+    prompts = split_prompt(prompt, len(film.windows))
+    parts = [(own, tuple(film.anchors_in(window))) for own, window in zip(prompts, film.windows, strict=True)]
+    if any(not own and not anchors and not film.references for own, anchors in parts):
         raise RequestError("The prompt is empty. Give some text, or a first_frame.")
-    if not asked.keyframe_opening or not anchors:
+    if not asked.keyframe_opening or not film.anchors:
+        return prompt
+    if film.references or any(isinstance(anchor, int) for anchor in film.anchors):
+        raise RequestError(
+            "keyframe_opening has MiniMax's wording only for first and last frames without references. "
+            "Leave it out, and say in the prompt when each picture appears."
+        )
+    return PROMPT_SEPARATOR.join(_with_opening(own, anchors, film.window.frames) for own, anchors in parts)
+
+
+def _with_opening(prompt: str, anchors: tuple[Anchor, ...], frames: int) -> str:
+    if not anchors:
         return prompt
     last_shot = max(map(int, re.findall(r"\[Shot (\d{1,3})\]", prompt)), default=1)
     opening = _OPENINGS[anchors].format(shot=last_shot, end=frames / FPS)
@@ -202,7 +233,10 @@ def _untrained_sizes(geometry: Geometry, model: ModelSettings) -> list[str]:
     warnings = []
     if not shortest <= geometry.frames <= longest:
         trained = f"{shortest} to {longest}" if shortest < longest else shortest
-        warnings.append(f"The model was trained on {trained} frames, not {geometry.frames}; expect poorer results.")
+        way_out = " For a longer clip, join several with windows=N." * (geometry.frames > longest)
+        warnings.append(
+            f"The model was trained on {trained} frames, not {geometry.frames}; expect poorer results.{way_out}"
+        )
     # Rounding each side to 32 can take a default canvas a little past the trained area.
     if not 0.125 <= math.prod(sides) / (model.width * model.height) <= 1.07 or max(sides) > MAX_ASPECT * min(sides):
         warnings.append(

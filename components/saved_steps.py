@@ -23,9 +23,8 @@ class SavedSteps:
         layout = conditioning.layout
         arrays = (conditioning.text.float().numpy(), layout.slots(), layout.positions(), *conditioning.given)
         digests = [xxhash.xxh3_128_hexdigest(np.ascontiguousarray(array).tobytes()) for array in arrays]
-        self._entry = cache.entry(
-            "steps", cache_key(arrays=digests, settings=repr((conditioning.attention, *settings)))
-        )
+        self.key = cache_key(arrays=digests, settings=repr((conditioning.attention, *settings)))
+        self._entry = cache.entry("steps", self.key)
         self._cache, self._log = cache, log
 
     def load(self) -> tuple[int, Floats, Floats] | None:

@@ -34,17 +34,13 @@ class Tokenizer:
             )
         return ids
 
-    def prompt(
-        self, prompt: str, pictures: Patches | None = None, shown: Sequence[Shown] | None = None
-    ) -> PromptTokens:
+    def prompt(self, prompt: str, pictures: Patches | None = None, shown: Sequence[Shown] = ()) -> PromptTokens:
         """A pair of frames is one picture here. Its own pad token would change nothing: the tower replaces them all."""
         patches, grids = pictures or (np.zeros((0, 0), dtype=np.float32), np.zeros((0, 3), dtype=np.int64))
         labels: list[list[int]] = [[]]
-        for item in shown or ():
+        for item in shown:
             labels[-1] += [token for label in item.labels for token in self.text(label)]
             labels += [[]] if item.frames else []
-        if shown is None:
-            labels = [*(self.text(f"<Picture {number}>: ") for number in range(1, len(grids) + 1)), []]
         vision = self._tokenizer.convert_tokens_to_ids(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"])
         return assemble_prompt(labels[-1] + self.text(prompt), labels[:-1], VisionTokens(*vision), patches, grids)
 

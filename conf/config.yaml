@@ -20,12 +20,20 @@ prompt_file: null
 keyframe_opening: false
 first_frame: null
 last_frame: null
+keyframes: null
+references: null
+reference_image_edge: auto
+reference_video_edge: 768
+soundtrack: null
+continue_from: null
 fit: crop
 width: null
 height: null
 aspect_ratio: null
 frames: null
 duration: null
+windows: 1
+overlap: 22
 seed: 0
 extra_adapters: []
 

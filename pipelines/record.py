@@ -24,6 +24,23 @@ class CacheUse(TypedDict):
     in_memory: NotRequired[bool]
 
 
+class ReferenceFacts(TypedDict):
+    path: str
+    kind: str
+    labels: list[str]
+    size: list[int] | None  # width, height and frames
+    rows: int
+    added_cost: float
+
+
+class WindowFacts(TypedDict):
+    start: int
+    frames: int
+    seed: int
+    rows: int
+    from_cache: bool
+
+
 class Repeats(TypedDict):
     count: int
     warm_up_seconds: float
@@ -63,7 +80,9 @@ class Record(TypedDict, total=False):
     downloads: dict[str, int]
     estimated_memory_bytes: dict[str, dict[str, int]]
     available_memory_bytes: dict[str, int]
+    references: list[ReferenceFacts]
     # What happened:
+    windows: list[WindowFacts]
     device: str
     adapters: list[AdapterReport]
     weight_cache: CacheUse | None

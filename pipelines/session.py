@@ -108,6 +108,8 @@ class Session:
             plan, engine = self.plan(settings, request, graph, offline=settings.run.dry_run), None
         for warning in plan.warnings:
             log.warn(warning)
+        if plan.denoising and writes and not settings.run.dry_run:
+            request.film.read()
         if not settings.run.dry_run:
             log.progress.stage("start")
             with log.loading():

@@ -32,6 +32,8 @@ Groups (group=option):
 Request:
   prompt, prompt_file          literal text, or a file (- reads standard input)
   first_frame, last_frame      pictures; fit=crop, pad or stretch
+  references=[a.png,b.mp4]     pictures, videos and sounds to draw on; keyframes=[a.png@1.5]; soundtrack
+  windows, continue_from       a longer clip: several windows, or more after a run or a video
   width, height, aspect_ratio  by default those of the picture, else the model's
   frames, duration, seed       frames are rounded up to 17n+5, at 24 a second
 
@@ -94,7 +96,10 @@ def print_summary(record: Record) -> None:
             f"{name} {seconds[name]:.1f} s" for name in ("load", "denoise", "request", "total") if name in seconds
         )
         memory = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(used)}" for kind, used in peak.items() if used)
-        measured = [f"{anchor} frame PSNR {psnr:.1f} dB" for anchor, psnr in record.get("keyframe_psnr", {}).items()]
+        measured = [
+            f"{f'frame {anchor}' if anchor.isdigit() else f'{anchor} frame'} PSNR {psnr:.1f} dB"
+            for anchor, psnr in record.get("keyframe_psnr", {}).items()
+        ]
         measured += [f"{record['distances']['psnr_db']:.1f} dB from the exact run"] if "distances" in record else []
         print("\n  ".join([record["video_path"], size, times, f"peak memory: {memory}", *measured]))
 

@@ -23,10 +23,6 @@ def keep_copies(asked: GivenSettings, film: Film, folder: Path) -> None:
             stale.unlink()
 
 
-def copied_bytes(asked: GivenSettings, film: Film) -> int:
-    return sum(original.stat().st_size for _, original in _originals(asked, film))
-
-
 def absolute(key: str, entry: str) -> str:
     path, time = _parts(key, entry)
     return f"{user_path(path)}{time}"

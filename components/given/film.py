@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -59,15 +60,21 @@ class Film:
         return bool(self.anchors or self.references or self.windows[-1].overlap)
 
     @property
-    def encoders(self) -> set[str]:
-        """The parts of the model that are needed only for what is given."""
+    def encoders(self) -> tuple[Literal["picture_encoder", "audio_encoder"], ...]:
         kinds = {type(recording) for recording in self.recordings}
-        needed = {
-            "vision": self.anchors or self.references,
-            "picture_encoder": self.anchors or Frames in kinds,
-            "audio_encoder": Waveform in kinds,
+        sound: tuple[Literal["audio_encoder"], ...] = ("audio_encoder",) if Waveform in kinds else ()
+        return ("picture_encoder", *sound) if self.anchors or Frames in kinds else sound
+
+    def identity(self) -> dict[str, object]:
+        """What tells it from another film, beside its keyframes. A plain clip has none of it."""
+        sizes = [[own.digest, astuple(own.given)] for own in self.references]
+        values = {
+            "references": sizes,
+            "soundtrack": self.soundtrack and self.soundtrack.digest,
+            "continue_from": self.earlier and self.earlier.digest,
+            "windows": self.windows[-1].overlap and [len(self.windows), self.window.frames, self.windows[-1].overlap],
         }
-        return {part for part, is_needed in needed.items() if is_needed}
+        return {key: value for key, value in values.items() if value}
 
     def read(self) -> None:
         """So that a damaged file stops a run before anything is downloaded or loaded."""

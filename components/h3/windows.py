@@ -1,11 +1,14 @@
 """A film as overlapping windows. Each is given the end of the film so far, and adds what it makes after that."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from components.h3.geometry import Geometry, audio_latents_in, latent_frames_in
 from components.h3.layout import Floats
+
+SOUND_MARGIN = 40  # latents. The released audio decoder sees about 30 to either side.
 
 
 @dataclass(frozen=True)
@@ -51,3 +54,17 @@ def cut_windows(geometry: Geometry, count: int, overlap: int, earlier_frames: in
         windows.append(Window(geometry, so_far - overlap, overlap) if so_far else Window(geometry))
         so_far = windows[-1].stop
     return tuple(windows)
+
+
+def decode_in_pieces(decode: Callable[[Floats], Floats], latents: Floats, window: Geometry) -> Floats:
+    """A film's sound in about one window's memory. The decoder is local, so with margins the pieces join exactly."""
+    total, own = latents.shape[-1], max(window.audio_latents - 2 * SOUND_MARGIN, SOUND_MARGIN)
+    if total <= window.audio_latents:
+        return decode(latents)
+    pieces = []
+    for start in range(0, total, own):
+        first, stop = max(start - SOUND_MARGIN, 0), min(start + own + SOUND_MARGIN, total)
+        samples = decode(np.ascontiguousarray(latents[..., first:stop]))
+        hop = samples.shape[-1] // (stop - first)
+        pieces.append(samples[..., (start - first) * hop : (start - first + own) * hop])
+    return np.concatenate(pieces, axis=-1)

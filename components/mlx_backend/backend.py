@@ -16,6 +16,7 @@ from components.h3.layout import Floats
 from components.hardware import Device, Hardware, Holding
 from components.mlx_backend.arrays import DTYPES, all_finite
 from components.mlx_backend.audio_decoder import audio_decoder
+from components.mlx_backend.clip_encoders import audio_encoder, video_encoder
 from components.mlx_backend.linear import MlxFormat, Unquantized
 from components.mlx_backend.macos import watchdog_advice, without_idle_sleep
 from components.mlx_backend.picture_encoder import picture_encoder
@@ -90,6 +91,12 @@ class MlxBackend:
 
     def picture_encoder(self, part: Part) -> Callable[[Floats], Floats]:
         return picture_encoder(part)
+
+    def video_encoder(self, part: Part) -> Callable[[Floats], Floats]:
+        return video_encoder(part)
+
+    def audio_encoder(self, part: Part) -> Callable[[Floats], Floats]:
+        return audio_encoder(part)
 
     def audio_decoder(self, part: Part) -> Callable[[Floats], Floats]:
         return audio_decoder(part)

@@ -18,7 +18,7 @@ from components.weights.formats.header import Part
 
 
 def picture_encoder(part: Part) -> Callable[[Floats], Floats]:
-    return partial(_encode_pictures, _load_for_single_frames(part))
+    return partial(_encode_pictures, load_encoder(part, single_frames=True))
 
 
 def _encode_pictures(vae: MiniMaxH3VideoVAE, pixels: Floats) -> Floats:
@@ -31,14 +31,14 @@ def _encode_pictures(vae: MiniMaxH3VideoVAE, pixels: Floats) -> Floats:
     return np.stack([np.array(encode(picture)) for picture in pixels])
 
 
-def _load_for_single_frames(part: Part) -> MiniMaxH3VideoVAE:
-    """Before a lone frame a causal convolution sees only zeros, so only its last time slice is kept."""
+def load_encoder(part: Part, single_frames: bool) -> MiniMaxH3VideoVAE:
+    """Before a lone frame a causal convolution sees only zeros, so only its last time slice is kept for one."""
     with reading_config("video VAE"):
         vae = MiniMaxH3VideoVAE(MiniMaxH3VideoVAEConfig.from_dict(part.config))
     load(vae.encoder, part, "encoder.")
     load(vae.quant_conv, part, "quant_conv.")
     for module in vae.encoder.modules():
-        if isinstance(module, MiniMaxH3VideoCausalConv3d):
+        if single_frames and isinstance(module, MiniMaxH3VideoCausalConv3d):
             module.weight, module.temporal_padding = evaluated(mx.contiguous(module.weight[:, -1:])), 0
     for block in vae.encoder.down_blocks:
         for resnet in block.resnets:

@@ -86,6 +86,16 @@ class TorchBackend:
 
         return PictureEncoder(part, self.target)
 
+    def video_encoder(self, part: Part) -> Callable[[Floats], Floats]:
+        from components.torch_backend.decoders import VideoEncoder
+
+        return VideoEncoder(part, self.target)
+
+    def audio_encoder(self, part: Part) -> Callable[[Floats], Floats]:
+        from components.torch_backend.decoders import AudioEncoder
+
+        return AudioEncoder(part, self.target)
+
     def audio_decoder(self, part: Part) -> Callable[[Floats], Floats]:
         from components.torch_backend.decoders import AudioDecoder
 

@@ -1,4 +1,4 @@
-"""The VAEs, from diffusers' modules: a picture's latents, the sound, and the video a chunk at a time."""
+"""The VAEs, from diffusers' modules: the latents of what is given, the sound, and the video a chunk at a time."""
 
 import math
 import warnings
@@ -37,6 +37,26 @@ class PictureEncoder:
     def __call__(self, pixels: Floats) -> Floats:
         pictures = torch.from_numpy(pixels).to(self.device)[:, None, :, None]
         return _to_numpy(torch.cat([self.vae.encode(picture).latent_dist.parameters[:, :, 0] for picture in pictures]))
+
+
+class VideoEncoder:
+    def __init__(self, part: Part, device: torch.device) -> None:
+        self.vae, self.device = _vae(AutoencoderKLMiniMaxH3, part, ("encoder", "quant_conv"), device), device
+        self.vae.register_to_config(token_drop=0)  # only a video's last chunk loses latents, and the caller knows which
+
+    @torch.no_grad()
+    def __call__(self, chunk: Floats) -> Floats:
+        return _to_numpy(self.vae.encode(torch.from_numpy(chunk).to(self.device)[None]).latent_dist.parameters[0])
+
+
+class AudioEncoder:
+    def __init__(self, part: Part, device: torch.device) -> None:
+        needed = ("encoder", "pre_block", "mean_proj", "logs_proj")
+        self.vae, self.device = _vae(AutoencoderKLMiniMaxH3Audio, part, needed, device), device
+
+    @torch.no_grad()
+    def __call__(self, samples: Floats) -> Floats:
+        return _to_numpy(self.vae.encode(torch.from_numpy(samples).to(self.device)[:, None]).latent_dist.mode())
 
 
 class AudioDecoder:

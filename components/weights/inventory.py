@@ -154,6 +154,10 @@ class Inventory:
         return self.part("video_decoder")
 
     @property
+    def audio_encoder(self) -> PartFiles:
+        return self.part("audio_encoder")
+
+    @property
     def audio_decoder(self) -> PartFiles:
         return self.part("audio_decoder")
 

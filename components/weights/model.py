@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -26,6 +26,7 @@ from components.weights.sources.part_source import PartSource as PartSource
 from components.weights.sources.part_source import open_part, part_config
 from components.weights.sources.recipes import checkpoint_recipe, named_recipe, own_recipe
 from components.weights.sources.shards import find_shards
+from components.weights.sources.tasks import named_task
 from components.weights.sources.transformer_source import TransformerSource, open_transformer
 
 _FOLDERS = ("scheduler", "audio_scheduler", "tokenizer", "processor", "text_encoder", "vae", "audio_vae")
@@ -49,6 +50,7 @@ class ModelSettings:
     text_encoder: str | None = None
     vae: str | None = None
     audio_vae: str | None = None
+    for_references: bool = False  # no key: a request with references sets it
 
     def __post_init__(self) -> None:
         if min(self.width, self.height) <= 0 or not 1 <= self.steps <= MAX_STEPS:
@@ -60,7 +62,7 @@ class Model:
 
     def __init__(self, settings: ModelSettings, cache: Cache, offline: bool) -> None:
         self.settings, self.cache, self.offline = settings, cache, offline
-        self.root, self.own_transformer = _folders(locate(settings.path, "model.path"))
+        self.root, self._first_transformer = _folders(locate(settings.path, "model.path"))
         self.released = released_model(self.root) if offline else None
         self.other_transformer = locate(settings.transformer, "model.transformer") if settings.transformer else None
         self.other_components: dict[ComponentName, Location] = {
@@ -68,6 +70,17 @@ class Model:
             for name in get_args(ComponentName)
             if (address := getattr(settings, name))
         }
+
+    @cached_property
+    def own_transformer(self) -> Location:
+        """For references, the model's second transformer if it has one."""
+        first, second = self._first_transformer, self.root / "transformer_ref"
+        if not self.settings.for_references or named_task(first) == "Ref2VA":
+            return first
+        if facts := released_model(self.root):
+            return second if facts.get("has_transformer_ref") else first
+        folders = second, self.root / "Ref2VA" / "transformer"
+        return next((folder for folder in folders if (folder / "config.json").small_file()), first)
 
     def transformer(self) -> TransformerSource:
         location = self.other_transformer or self.own_transformer

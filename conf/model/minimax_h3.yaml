@@ -19,5 +19,7 @@ keyframe_prompt: The scene in the picture comes to life, with natural motion and
 adapters:
   turbo_lora: hf://lightx2v/Minimax-h3-Turbo/minimax_h3_fl2v_turbo_8step_v1.0_768p_bf16.safetensors
   turbo_lora_4step: hf://lightx2v/Minimax-h3-Turbo/minimax_h3_fl2v_turbo_4step_v1.0_768p_bf16.safetensors
+  turbo_lora_for_references: hf://lightx2v/Minimax-h3-Turbo/minimax_h3_ref2v_turbo_8step_v1.0_768p_bf16.safetensors
+  turbo_lora_4step_for_references: hf://lightx2v/Minimax-h3-Turbo/minimax_h3_ref2v_turbo_4step_v0.1_bf16.safetensors
   fasth3_dense: hf://FastVideo/FastVideo-FastH3-4-step-Preview-v1-LoRA@bcf40ca6f457ed66f8badf13514943e390205fca/dense-datafree/adapter_model.safetensors
   fasth3_vsa: hf://FastVideo/FastVideo-FastH3-4-step-Preview-v1-LoRA@bcf40ca6f457ed66f8badf13514943e390205fca/vsa-datafree/adapter_model.safetensors

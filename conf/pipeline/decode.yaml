@@ -12,7 +12,13 @@ stages:
   decode_audio:
     _target_: pipelines.stages.decoding.decode_audio
     after: [download]
-    reads: {latents: load_latents, vae: plan.files.audio_decoder, engine: engine, log: log}
+    reads:
+      latents: load_latents
+      soundtrack: plan.request.film.soundtrack
+      window: plan.request.film.window
+      vae: plan.files.audio_decoder
+      engine: engine
+      log: log
   decode_video:
     _target_: pipelines.stages.decoding.decode_video
     reads:
@@ -20,6 +26,7 @@ stages:
       sound: decode_audio
       keyframes: keyframes
       geometry: plan.request.geometry
+      soundtrack: plan.request.film.soundtrack
       vae: plan.files.video_decoder
       tiny: settings.decoder
       cache: plan.cache

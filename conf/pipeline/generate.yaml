@@ -20,6 +20,7 @@ stages:
     reads:
       prompt: plan.request.prompt
       keyframes: keyframes
+      film: plan.request.film
       encoder: plan.files.prompt
       width: plan.files.config.text_dim
       use_cache: settings.run.prompt_cache
@@ -29,14 +30,26 @@ stages:
   encode_keyframes:
     _target_: pipelines.stages.conditioning.encode_keyframes
     after: [download]
-    reads: {keyframes: keyframes, vae: plan.files.picture_encoder, engine: engine, log: log}
+    reads:
+      keyframes: keyframes
+      film: plan.request.film
+      vae: plan.files.picture_encoder
+      audio_vae: plan.files.audio_encoder
+      engine: engine
+      log: log
   fit_preview:
     _target_: pipelines.stages.preview.fit_preview
     after: [download]
     reads: {wanted: settings.run.preview, vae: plan.files.picture_encoder, cache: plan.cache, engine: engine, log: log}
   load:
     _target_: pipelines.stages.loading.load_transformer
-    reads: {files: download, transformer: plan.transformer, keyframes: plan.request.keyframes, engine: engine, log: log}
+    reads:
+      files: download
+      transformer: plan.transformer
+      keyframes: plan.request.keyframes
+      film: plan.request.film
+      engine: engine
+      log: log
   warm_up:
     _target_: pipelines.stages.denoising.warm_up
     reads: {request: plan.request, attention: plan.transformer.attention, model: load, prompt: encode_prompt}
@@ -52,6 +65,7 @@ stages:
       keyframes: encode_keyframes
       step_cache: settings.step_cache
       preview: fit_preview
+      use_cache: settings.run.prompt_cache
       cache: plan.cache
       engine: engine
       log: log
@@ -60,7 +74,13 @@ stages:
     reads: {latents: denoise, log: log}
   decode_audio:
     _target_: pipelines.stages.decoding.decode_audio
-    reads: {latents: save_latents, vae: plan.files.audio_decoder, engine: engine, log: log}
+    reads:
+      latents: save_latents
+      soundtrack: plan.request.film.soundtrack
+      window: plan.request.film.window
+      vae: plan.files.audio_decoder
+      engine: engine
+      log: log
   decode_video:
     _target_: pipelines.stages.decoding.decode_video
     reads:
@@ -68,6 +88,7 @@ stages:
       sound: decode_audio
       keyframes: keyframes
       geometry: plan.request.geometry
+      soundtrack: plan.request.film.soundtrack
       vae: plan.files.video_decoder
       tiny: settings.decoder
       cache: plan.cache

@@ -15,11 +15,13 @@ from hydra.errors import HydraException
 from components.errors import RequestError
 from components.files import decode_text, user_path
 from components.request import MAX_PROMPT_FILE_BYTES
+from pipelines.configuration.file_lists import LIST_KEYS, spell_file_list
 from pipelines.configuration.overrides import GROUPS, key_of, quoted, readable
 
 _TEXT_KEYS = re.compile(r"prompt|name|model\.(keyframe_)?prompt|logger\.(project|entity)|pipeline\.remove")
 _FOLDER_KEYS = re.compile(r"output_dir|cache_dir|replay|requests")
 _PATH_KEYS = re.compile(
+    r"soundtrack|continue_from|"
     r"prompt_file|(first|last)_frame|model\.(path|transformer|text_encoder|(audio_)?vae)|decoder\.path"
     r"|adapter(\.layers\.\d+)?\.path"
 )
@@ -101,6 +103,8 @@ def protect(word: str, multirun: bool) -> str:
     key = key_of(word)
     if not equals and not word.startswith("~"):
         raise RequestError(f'{word!r} is not of the form key=value. Put a prompt in quotes: prompt="a red ball".')
+    if equals and key in LIST_KEYS:
+        return f"{spelt_key}={spell_file_list(key, value, multirun)}"
     if not equals or not (is_text_key(key) or is_path_key(key)):
         return word
     if (unwrapped := _unwrap(value)) and (multirun or len(unwrapped) == 1):

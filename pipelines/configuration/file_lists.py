@@ -1,29 +1,44 @@
 """Lists of files on the command line, whose names may hold the spaces, commas and brackets of Hydra's grammar."""
 
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 
+from components.files import user_path
 from pipelines.configuration.overrides import quoted
+
+LIST_KEYS = ("references", "keyframes")
 
 _QUOTED = re.compile(r"""\s*(['"])(.*)\1(@[^@]*?)?\s*""", re.DOTALL)
 
 
-def spell_file_list(value: str, multirun: bool, exists: Callable[[str], bool]) -> str:
-    """As an override's value. In a sweep, each of `[a,b],[c]` or of `a,b` is one job's list."""
+def spell_file_list(key: str, value: str, multirun: bool, folder: Path | None = None) -> str:
+    """As an override's value. In a sweep, each of `[a,b],[c]` or of `a,b` is one job's list.
+
+    Relative paths are taken from `folder`, if there is one.
+    """
+
+    def placed(entry: str) -> str:
+        return entry if folder is None or entry.startswith("~") else str(folder / entry)
+
+    def exists(entry: str) -> bool:
+        return os.path.isfile(user_path(placed(entry.rpartition("@")[0] if key == "keyframes" else entry)))  # noqa: PTH113
+
     if value == "null":
         return value
-    whole = _entries(value, exists)
+    whole = entries_of(value, exists)
     if not multirun or (all(map(exists, whole)) and (len(whole) == 1 or value.startswith("["))):
         lists = [whole]
     elif re.match(r"\[|null,", value):
         jobs = re.split(r"(?:(?<=\])|(?<=^null)|(?<=\],null)),\s*(?=\[|null(?:,|$))", value)
-        lists = [[] if job == "null" else _entries(job, exists) for job in jobs]
+        lists = [[] if job == "null" else entries_of(job, exists) for job in jobs]
     else:
         lists = [[entry] for entry in whole]
-    return ",".join(f"[{','.join(map(quoted, entries))}]" for entries in lists)
+    return ",".join(f"[{','.join(quoted(placed(entry)) for entry in entries)}]" for entries in lists)
 
 
-def _entries(value: str, exists: Callable[[str], bool]) -> list[str]:
+def entries_of(value: str, exists: Callable[[str], bool]) -> list[str]:
     """A comma separates two entries, unless it is within quotes or within the name of a file that exists."""
     if exists(value):
         return [value]

@@ -27,6 +27,7 @@ def identify(settings: Settings, request: Request) -> Tree:
     values: Tree = {"prompt": request.prompt, "seed": request.seed, "repeats": settings.run.repeats}
     values |= {"width": geometry.width, "height": geometry.height, "frames": geometry.frames}
     values |= {f"{frame.anchor}_frame": frame.digest for frame in request.keyframes}
+    values |= request.film.identity()
     values |= {"quantization": settings.quantization.name, "vsa": settings.attention.name}
     values |= {f"quantization.{key}": value for key, value in settings.quantization.options.items()}
     if encoder := settings.quantization.text_encoder:

@@ -11,6 +11,7 @@ from pathlib import Path
 from components.errors import RequestError
 from components.files import MAX_JSON_BYTES, read_text
 from pipelines.configuration.arguments import is_path_key, is_text_key
+from pipelines.configuration.file_lists import LIST_KEYS, spell_file_list
 from pipelines.configuration.overrides import GROUPS, INTERNAL_KEYS, quoted, to_override
 
 _OF_THE_WHOLE_SWEEP = ("output_dir", "requests", "replay", "progress", "dry_run")
@@ -106,6 +107,10 @@ def _fault(column: str, key: str, known: list[str]) -> str:
 def _override(key: str, value: object, folder: Path) -> str:
     if is_text_key(key):
         return f"{key}={quoted(str(value))}"
+    if key in LIST_KEYS and isinstance(value, str):
+        return f"{key}={spell_file_list(key, value, False, folder)}"
+    if key in LIST_KEYS and isinstance(value, list):
+        return to_override(key, [own if str(own).startswith("~") else folder / str(own) for own in value])
     if not isinstance(value, str):
         return to_override(key, str(value) if key in GROUPS else value)
     if is_path_key(key) and value != "null":

@@ -1,6 +1,6 @@
 """A run's `.hydra/` folder, and replaying a run from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import yaml
 
 from components.errors import RequestError
 from components.files import read_yaml, user_path, write_text
+from components.given.copies import FILE_KEYS, absolute, copy_in, keep_copies
 from components.request import Request, is_made_from
 from components.weights.inventory import ADDRESS_KEYS
 from pipelines.configuration.composer import Composer
@@ -26,6 +27,7 @@ _REPLACED_BY = {"prompt": "prompt_file", "frames": "duration", "width": "aspect_
 
 
 def save_config(folder: Path, settings: Settings, request: Request, about: Tree) -> None:
+    keep_copies(settings.request, request.film, folder)
     files = {
         "config.yaml": _pinned(settings, request),
         "overrides.yaml": settings.overrides,
@@ -83,10 +85,12 @@ def with_replay(overrides: Sequence[str], composer: Composer) -> list[str]:
 
 def _pinned(settings: Settings, request: Request) -> Tree:
     """The config with the request as it was resolved, and with paths that work from any folder."""
-    config, geometry = deepcopy(settings.unresolved), request.geometry
+    config, geometry = deepcopy(settings.unresolved), request.film.window
     config |= {"width": geometry.width, "height": geometry.height, "frames": geometry.frames}
     config |= {"prompt": literal(request.prompt), "prompt_file": None, "keyframe_opening": False}
     config |= {"aspect_ratio": None, "duration": None}
+    for key in FILE_KEYS:
+        config |= _each_file(key, getattr(settings.request, key), lambda key, _, entry: absolute(key, entry))
     paths = [(config["model"], key, getattr(settings.model, key, None)) for key in ADDRESS_KEYS]
     layers = [*config["adapter"].get("layers", [config["adapter"]]), *config.get("extra_adapters", ())]
     paths += [(config["decoder"], "path", settings.decoder and settings.decoder.path)]
@@ -112,7 +116,15 @@ def _recorded(folder: Path) -> tuple[Tree, Tree]:
     if lost := [group for group in GROUPS if group in config and not choices.get(group)]:
         raise RequestError(f"{folder / '.hydra' / 'hydra.yaml'} is damaged: it lacks {lost[0]!r}.")
     values = {key: value for key, value in flatten(config) if _is_own(key)} | {"replay": literal(str(folder))}
+    for key in FILE_KEYS:
+        values |= _each_file(key, values.get(key), lambda key, n, entry: copy_in(folder, key, n, readable(entry)))
     return choices, values
+
+
+def _each_file(key: str, value: str | Sequence[str] | None, rename: Callable[[str, int, str], str]) -> Tree:
+    if isinstance(value, str):
+        return {key: literal(rename(key, 1, value))}
+    return {key: [literal(rename(key, number, entry)) for number, entry in enumerate(value, 1)]} if value else {}
 
 
 def _resized(values: Tree, given: Mapping[str, str], folder: Path) -> Tree:

@@ -23,6 +23,7 @@ from components.weights.cache.encoders import BITS_PER_WEIGHT, EncoderFormat
 from components.weights.cache.store import Cache
 from components.weights.model import ModelSettings
 from components.weights.sources.tiny_decoder import TinyDecoder
+from pipelines.configuration.for_references import for_references
 from pipelines.configuration.overrides import GROUPS, flatten, key_of, readable
 from pipelines.configuration.stages import read_stages
 from pipelines.configuration.typing import import_target, instantiate, typed
@@ -141,11 +142,17 @@ def read_settings(
     added = {key_of(override).partition(".")[0] for override in overrides if override.startswith("+")}
     own_keys = resolved.keys() - request_keys - set(groups) - (added - {field.name for field in fields(RunSettings)})
     run = typed(RunSettings, {key: resolved[key] for key in own_keys})
+    request, model, adapters = for_references(
+        typed(RequestSettings, {key: resolved[key] for key in request_keys & resolved.keys()}),
+        instantiate(resolved["model"], "model"),
+        instantiate(resolved["adapter"], "adapter").layers + run.extra_adapters,
+        choices["adapter"],
+    )
     return Settings(
-        request=typed(RequestSettings, {key: resolved[key] for key in request_keys & resolved.keys()}),
+        request=request,
         run=run,
-        model=instantiate(resolved["model"], "model"),
-        adapters=instantiate(resolved["adapter"], "adapter").layers + run.extra_adapters,
+        model=model,
+        adapters=adapters,
         quantization=Quantization(
             str(choices["quantization"]),
             typed(Needs, quantization.get("needs", {}), "quantization.needs."),

@@ -114,5 +114,11 @@ class _Doctor:
         calls = [(step, block) for step in range(own.schedule.steps) for block in range(plan.files.config.blocks)]
         dense = sum(isinstance(own.attention, Dense) or own.attention.is_dense(*call) for call in calls)
         blocks: dict[AttentionPolicy, int] = {own.attention: len(calls) - dense, Dense(): dense}
-        work = plan.request.geometry, plan.estimated_rows, plan.files.config, blocks, plan.weights_of("video_decoder")
+        work = (
+            plan.request.film.window,
+            plan.estimated_rows,
+            plan.files.config,
+            blocks,
+            plan.weights_of("video_decoder"),
+        )
         return timing.estimate(self.engine.backend, self.weight_format, plan.settings.hardware.device == "cpu", *work)

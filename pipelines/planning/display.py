@@ -17,6 +17,7 @@ from components.weights.cache.encoders import BITS_PER_WEIGHT
 from components.weights.sources.tiny_decoder import ADDRESS, DOWNLOAD_BYTES
 from pipelines.configuration.stages import INPUTS
 from pipelines.graph import Graph
+from pipelines.planning.given import given_lines, reference_facts
 from pipelines.planning.placement import MemoryPlan, plan_memory
 from pipelines.planning.plan import Plan
 from pipelines.record import Record
@@ -37,6 +38,7 @@ def plan_facts(plan: Plan, memory: MemoryPlan) -> Record:
     schedule = plan.denoising.schedule
     return facts | {
         "steps": schedule.steps,
+        "references": reference_facts(plan.request.film, files.config, plan.estimated_rows),
         "sigmas": {"video": schedule.video_sigmas, "audio": schedule.audio_sigmas},
         "adapters": [planned(adapter) for adapter in files.adapters],
         "resolved": {
@@ -61,14 +63,16 @@ def print_plan(plan: Plan, graph: Graph, memory: MemoryPlan) -> None:
         ("Canvas", f"{geometry.width}x{geometry.height}, {geometry.frames} frames ({geometry.frames / FPS:.2f} s)"),
     ]
     if denoising := plan.denoising:
-        rows = f"{geometry.video_rows:,} video, {geometry.audio_rows:,} audio, "
-        rows += f"{len(plan.request.keyframes) * geometry.frame_rows:,} keyframe"
+        film = plan.request.film
+        rows = f"{film.window.video_rows:,} video, {film.window.audio_rows:,} audio, "
+        rows += f"{max(map(film.given_rows, film.windows)):,} {'given' if film.identity() else 'keyframe'}"
         options = (f"{key}={value}" for key, value in _attention_options(plan).items() if value != ())
         placements = (
             f"{model} {held.placement}" + f" ({held.kept_share:.0%} of it stays)" * bool(held.kept_share)
             for model, held in memory.holdings.items()
         )
         lines += [
+            *given_lines(film, reference_facts(film, files.config, plan.estimated_rows)),
             ("Rows", f"about {plan.estimated_rows:,}: {rows}, about {plan.estimated_text_rows:,} text"),
             ("Weights", f"{files.source.location}: {files.config.blocks} blocks of width {files.config.hidden}"),
             *(("Adapter", _describe(adapter)) for adapter in files.adapters),
@@ -122,6 +126,6 @@ def _describe(adapter: Adapter) -> str:
 
 
 def _attention_options(plan: Plan) -> dict[str, object]:
-    attention, tiles = plan.transformer.attention, count_video_tiles(plan.request.geometry)
+    attention, tiles = plan.transformer.attention, count_video_tiles(plan.request.film.window)
     counts = {"video_tiles": tiles, "kept_tiles": attention.kept_tiles(tiles)} if isinstance(attention, Trained) else {}
     return asdict(attention) | counts

@@ -8,8 +8,9 @@ from pathlib import Path
 from components.errors import RequestError
 from components.files import on_one_disk, user_path
 from components.footprint import TransformerSize, output_bytes
+from components.given.film import Film, split_prompt
 from components.h3.attention import AttentionPolicy
-from components.h3.prompt import MAX_PROMPT_TOKENS, PICTURE_EXTRA_ROWS
+from components.h3.prompt import MAX_PROMPT_TOKENS
 from components.h3.schedule import Schedule
 from components.h3.step_cache import FEW_STEPS
 from components.machine import DiskNeeds
@@ -23,6 +24,7 @@ from components.weights.sources.location import Location
 from pipelines.configuration.settings import Quantization, Settings
 from pipelines.graph import Declared
 from pipelines.planning.choices import check_widths, choose_attention, choose_packing, choose_schedule
+from pipelines.planning.given import task_warnings
 
 BYTES_PER_TOKEN = 4
 
@@ -66,13 +68,16 @@ class Plan:
     @property
     def estimated_text_rows(self) -> int:
         """Counting exactly would take the tokenizer, which may not be downloaded and is slow to import."""
-        pictures = len(self.request.keyframes) * (self.request.geometry.frame_rows + PICTURE_EXTRA_ROWS)
-        return pictures + -(-len(self.request.prompt.encode()) // BYTES_PER_TOKEN)
+        film = self.request.film
+        prompts = zip(film.windows, split_prompt(self.request.prompt, len(film.windows)), strict=True)
+        return max(film.shown_rows(window) + -(-len(own.encode()) // BYTES_PER_TOKEN) for window, own in prompts)
 
     @property
     def estimated_rows(self) -> int:
-        geometry, keyframes = self.request.geometry, len(self.request.keyframes)
-        return self.estimated_text_rows + keyframes * geometry.frame_rows + geometry.audio_rows + geometry.video_rows
+        """Of the largest window."""
+        film = self.request.film
+        given = max(map(film.given_rows, film.windows))
+        return self.estimated_text_rows + given + film.window.audio_rows + film.window.video_rows
 
     def weights_of(self, name: PartName) -> int:
         return self.parts[name].source.weights if name in self.parts else 0
@@ -109,26 +114,29 @@ class Plan:
 def make_plan(settings: Settings, request: Request, files: Inventory, stages: Sequence[Declared]) -> Plan:
     names = [name for own in stages for name in (*own.files, *own.files_for(settings, request))]
     warnings: list[str] = []
-    denoising = _plan_transformer(settings, files, warnings) if "transformer" in names else None
+    denoising = _plan_transformer(settings, request.film, files, warnings) if "transformer" in names else None
     parts = {name: files.part(name) for name in names if name != "transformer"}
     if "text" in parts and not files.model.released:
         _ = files.prompt.tokenizer, "vision" in parts and files.prompt.processor
     if "text" in parts and len(request.prompt.encode()) > MAX_PROMPT_TOKENS:  # a token is at least a byte
         from components.tokenizer import Tokenizer
 
-        Tokenizer(files.prompt.tokenizer[0].parent).text(request.prompt)
+        tokenizer = Tokenizer(files.prompt.tokenizer[0].parent)
+        _ = [tokenizer.text(own) for own in {*split_prompt(request.prompt, len(request.film.windows))}]
     _ = [part.source for part in parts.values()]
     if settings.decoder and settings.decoder.path:
         settings.decoder.part(settings.run.cache.folder)
     return Plan(settings, request, files, parts, denoising, tuple(warnings))
 
 
-def _plan_transformer(settings: Settings, files: Inventory, warnings: list[str]) -> TransformerPlan:
+def _plan_transformer(settings: Settings, film: Film, files: Inventory, warnings: list[str]) -> TransformerPlan:
     recipe = files.recipe  # first, as a sidecar is the quickest way to tell a model that we cannot run
     source, adapters, hardware = files.source, files.adapters, settings.hardware
     check_widths(files.config, settings.quantization)
     warnings += [*source.warnings, *(warning for adapter in adapters for warning in adapter.warnings)]
     schedule = choose_schedule(settings, recipe, source, adapters, warnings.append)
+    schedule = replace(schedule, given_sound=film.gives_sound)
+    warnings += task_warnings(film, source, adapters)
     attention = choose_attention(settings, recipe, source, adapters, schedule.steps, warnings.append)
     if settings.step_cache and schedule.steps < FEW_STEPS:
         warnings.append(

@@ -10,11 +10,14 @@ from numpy.typing import NDArray
 from components import footprint
 from components.errors import NumericError
 from components.files import file_state
+from components.given.keyframes import frame_of
+from components.given.soundtrack import Soundtrack
 from components.h3.geometry import Geometry
 from components.h3.layout import Floats
+from components.h3.windows import decode_in_pieces
 from components.latents import Latents, to_vae_scale
 from components.media.mp4 import write_mp4
-from components.media.sound import fit_sound
+from components.media.sound import carry_sound, fit_sound
 from components.tracking.distances import psnr
 from components.weights.cache.store import Cache
 from components.weights.inventory import PartFiles
@@ -32,13 +35,18 @@ PICTURE_ONLY = "picture_only.mp4"
 
 @Declared(
     files=("audio_decoder",),
-    memory=lambda plan: footprint.decoding_audio(plan.weights_of("audio_decoder"), plan.request.geometry),
+    memory=lambda plan: footprint.decoding_audio(plan.weights_of("audio_decoder"), plan.request.film.window),
 )
-def decode_audio(latents: Latents, vae: PartFiles, engine: Engine, log: Log) -> tuple[Floats, int]:
+def decode_audio(
+    latents: Latents, soundtrack: Soundtrack | None, window: Geometry, vae: PartFiles, engine: Engine, log: Log
+) -> tuple[Floats, int]:
     """The waveform, [2, samples], and its sample rate."""
+    if soundtrack:
+        return soundtrack.samples, soundtrack.rate
     with log.loading():
         decode = engine.small_model("audio decoder", vae.identity, lambda: engine.backend.audio_decoder(vae.part))
-    return decode(to_vae_scale(latents.audio, vae.part)), int(vae.part.config.get("sampling_rate", 32000))
+    waveform = decode_in_pieces(decode, to_vae_scale(latents.audio, vae.part), window)
+    return waveform, int(vae.part.config.get("sampling_rate", 32000))
 
 
 def _video_memory(plan: Plan) -> footprint.Footprint:
@@ -57,6 +65,7 @@ def decode_video(
     sound: tuple[Floats, int],
     keyframes: Keyframes,
     geometry: Geometry,
+    soundtrack: Soundtrack | None,
     vae: PartFiles,
     tiny: TinyDecoder | None,
     cache: Cache,
@@ -71,17 +80,20 @@ def decode_video(
         else:
             decoder = engine.model("vae", vae.identity, lambda held: engine.backend.video_decoder(vae.part, held))
         decoder.preload()
-    ends: dict[str, NDArray[np.uint8]] = {}
+    likeness: dict[str, float] = {}
 
     def chunks() -> Iterator[NDArray[np.uint8]]:
+        done = 0
         for chunk in decoder.decode(latents.video if tiny else to_vae_scale(latents.video, vae.part), log.tick):
-            ends.setdefault("first", chunk[0].copy())
-            ends["last"] = chunk[-1].copy()
+            for keyframe in keyframes:
+                if 0 <= (place := frame_of(keyframe.anchor, geometry.frames) - done) < len(chunk):
+                    likeness[str(keyframe.anchor)] = psnr(keyframe.pixels, chunk[place])
+            done += len(chunk)
             yield chunk
         decoder.release()
 
     try:
-        fitted = fit_sound(sound[0], geometry.frames, sound[1])
+        fitted = (carry_sound if soundtrack else fit_sound)(sound[0], geometry.frames, sound[1])
     except NumericError as error:
         write_mp4(log.folder / PICTURE_ONLY, chunks(), geometry.width, geometry.height, None)
         raise NumericError(f"{error} The picture is kept in {log.folder / PICTURE_ONLY}.") from error
@@ -93,7 +105,7 @@ def decode_video(
         {
             "video_path": str(log.folder / VIDEO),
             "audio_gain": fitted.gain,
-            "keyframe_psnr": {keyframe.anchor: psnr(keyframe.pixels, ends[keyframe.anchor]) for keyframe in keyframes},
+            "keyframe_psnr": likeness,
             "kernels": decoder.kernels(),
         },
     )

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from components.backend import ModulationTable, Transformer
 from components.errors import RequestError
-from components.h3.schedule import Schedule
+from components.given.film import Film
+from components.h3.schedule import GIVEN_SOUND_TIMESTEP, Schedule
 from components.hardware import Holding
 from components.weights.adapters.report import MergeReport, applied
 from components.weights.cache.entry import CacheUnwritable
@@ -28,7 +29,12 @@ class LoadedTransformer:
 
 @Declared(files=("transformer",), memory=lambda plan: plan.transformer.size.loading())
 def load_transformer(
-    files: Prepared, transformer: TransformerPlan, keyframes: Keyframes, engine: Engine, log: Log
+    files: Prepared,
+    transformer: TransformerPlan,
+    film: Film,
+    engine: Engine,
+    log: Log,
+    keyframes: Keyframes = (),
 ) -> Reported[LoadedTransformer]:
     in_memory, hit = engine.has("transformer", files.identity), files.is_converted()
 
@@ -47,7 +53,7 @@ def load_transformer(
 
     # With the weights in memory, what is left, such as staging them, is done for every request.
     with nullcontext() if in_memory else log.loading():
-        wanted = files, transformer.schedule, bool(keyframes)
+        wanted = files, transformer.schedule, film.gives_pictures or bool(keyframes)
         table, facts = engine.keep("modulation", wanted, lambda: _modulation(*wanted, transformer, log))
         model = engine.model("transformer", files.identity, build)
         model.occupy(log.tick)
@@ -85,19 +91,23 @@ def convert(files: Prepared, transformer: TransformerPlan, log: Log) -> Reported
 def _modulation(
     files: Prepared, schedule: Schedule, with_keyframes: bool, transformer: TransformerPlan, log: Log
 ) -> tuple[ModulationTable, Record]:
-    """The keyframe's timestep is cached with the others, so that a picture never needs the source again."""
+    """The timesteps of given blocks are cached with the others, so that no such block needs the source again."""
     from components.weights.cache.adaln import modulation_table
 
     facts: Record = {}
     if files.source.baked_timesteps:
         timesteps = sorted({t for forward in schedule.timesteps() for t in forward[: 2 + with_keyframes]})
+        timesteps += [GIVEN_SOUND_TIMESTEP] * schedule.given_sound
         rows, error = files.row_supply.baked_rows(
             timesteps, transformer.files.model.downloaded_own_transformer, files.cache, log
         )
         if error is not None:
             facts["keyframe_modulation"] = {"method": "approximate" if error else "exact", "error": error}
     else:
-        rows = files.row_supply.rows(schedule.distinct_timesteps(), files.cache, log)
+        timesteps = schedule.distinct_timesteps()
+        if files.missing_rows(schedule):
+            timesteps = sorted({*timesteps, GIVEN_SOUND_TIMESTEP})
+        rows = files.row_supply.rows(timesteps, files.cache, log)
     files.supplied.add(schedule)
     return modulation_table(rows, schedule, with_keyframes), facts
 

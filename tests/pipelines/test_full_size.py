@@ -13,7 +13,12 @@ from torch.utils._pytree import tree_leaves
 from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
 import h3run
-from components.h3.config import TransformerConfig
+from components.backend import Conditioning, ModulationTable, forward
+from components.h3.attention import Dense
+from components.h3.config import TransformerConfig, is_matrix
+from components.h3.layout import Layout, Slot
+from components.hardware import Hardware, Holding
+from components.request import resolve_request
 from components.torch_backend.backend import TorchBackend
 from components.weights.adapters import merging
 from components.weights.cache import digests
@@ -150,3 +155,32 @@ def test_every_stage_runs_at_full_size_on_one_device(release, tmp_path, monkeypa
         "audio": (2, 32, 207),
     }
     assert chunks == [(17, 768, 1344, 3)] * 6 + [(22, 768, 1344, 3)]
+
+
+def test_nine_pictures_fit_an_h100_and_a_forward_holds_together(tmp_path):
+    """One block shows as much as fifty."""
+    asked = {"hardware": "h100", "references": [picture(tmp_path / "wide.png", 160, 90)] * 9}
+    assert h3run.render(settings=asked | {"dry_run": True}).record["status"] == "planned"
+    settings = Composer().settings([to_override(*item) for item in asked.items()])
+    film = resolve_request(settings.request, settings.model, None).film
+    (window,), clip, config = film.windows, film.window, TransformerConfig(blocks=1, refiner_blocks=1)
+    layout = Layout(clip, np.ones(film.shown_rows(window), bool), film.given(window), np.arange(clip.video_rows))
+    assert (layout.text_rows, layout.audio_start, layout.rows) == (65_736, 65_736 + 65_664, 131_400 + 37_710)
+
+    def meta(*shape, dtype=torch.float32):
+        return torch.empty(shape, device="meta", dtype=dtype)
+
+    def unit(name):
+        shapes = config.unit_shapes(name).items()
+        return {own: meta(*shape, dtype=torch.bfloat16 if is_matrix(own) else torch.float32) for own, shape in shapes}
+
+    backend = MetaBackend(Hardware("torch", "cpu", "bfloat16", "plain"))
+    table = ModulationTable(meta(1, 1, len(Slot), 6, config.hidden), meta(1, 2, 2, config.hidden))
+    given = [np.zeros((block.rows(clip), 96), np.float32) for block in layout.given]
+    with OneDevice():
+        model = backend.transformer(config, unit, backend.unquantized(), Holding("resident"))
+        predictor = model.predictor(
+            Conditioning(layout, Dense(), meta(layout.text_rows, config.text_dim), given, table)
+        )
+        video, audio = forward(predictor, meta(clip.video_rows, 96), meta(clip.audio_rows, 32), 0)
+    assert (video.shape, audio.shape) == ((37_296, 96), (414, 32))

@@ -16,6 +16,7 @@ from components.weights.formats.names import QkvOrder, RowMap, Target
 from components.weights.formats.qkv_order import stated_qkv_order
 from components.weights.sources.location import Location
 from components.weights.sources.recipes import ADAPTER_RECIPES, adapter_recipe, looks_distilled
+from components.weights.sources.tasks import Task, named_task
 
 _DECLARED_COUNTS: dict[str, tuple[str, ...]] = {
     "low_rank_tensors": (".lora_A.weight", ".lora_B.weight"),
@@ -53,6 +54,7 @@ class Adapter:
     scale_source: str | None = None
     warnings: tuple[str, ...] = ()
     reading: str | None = None  # for cache keys, where release 0.1 would have read this file otherwise
+    task: Task | None = None
 
     @property
     def targets(self) -> set[str]:
@@ -119,6 +121,8 @@ def resolve_adapter(file: Location, header: Header, settings: AdapterLayer, base
         scale_source=" and ".join(sorted(sources)) or None,
         warnings=(*_warnings(file, header, keys, config, sources, notes), *_schedule_warnings(file, header, recipe)),
         reading="gate first" if gate_first else None,
+        task=named_task(file)
+        or ("Ref2VA" if any("ref2va" in header.metadata.get(k, "") for k in _TRAINED_ON) else None),
     )
 
 
@@ -194,8 +198,6 @@ def _warnings(
         warnings.append(f"{file.name} has no config.json with an alpha, so its scale is 1. See adapter.alpha.")
     if _OWN_ALPHAS in scale_sources and any(config.get("use_rslora") for config in notes.configs.values()):
         warnings.append(f"{file.name} says use_rslora, but its alpha tensors are divided by the rank, as in ComfyUI.")
-    if any("ref2va" in header.metadata.get(key, "") for key in _TRAINED_ON) or "ref2v" in file.name.lower():
-        warnings.append(f"{file.name} was made at least partly for the Ref2VA transformer, and runs on FL2VA.")
     if unscaled and "pika" not in str(file).lower() and any(".to_q.lora_A.default." in key.text for key in keys):
         warnings.append(f"{file.name} records no alpha, so its scale is 1. LightX2V's v0.1 needs adapter.alpha=8.")
     if config.adaln == "pruned" and any("adaln" in key.target.name for key in keys):

@@ -1,7 +1,5 @@
 """Finding an adapter's file and opening it for a model."""
 
-import re
-
 from components.errors import RequestError
 from components.h3.config import TransformerConfig
 from components.weights.adapters.adapter import Adapter, recipe_for, resolve_adapter
@@ -9,19 +7,16 @@ from components.weights.adapters.settings import AdapterLayer
 from components.weights.sources.addresses import locate
 from components.weights.sources.catalog import released_adapter
 from components.weights.sources.location import Location
+from components.weights.sources.tasks import named_task
 
 
 def open_adapter(settings: AdapterLayer, base: TransformerConfig, offline: bool) -> Adapter:
     """With `offline`, a released adapter that is not yet downloaded is described from the catalog."""
     file = _single_file(locate(settings.path or "", "adapter.path"))
-    for_references = re.search(r"ref2va?(?![a-z])", file.name.lower()) or file.parent.name.lower() == "ref2va"
-    if for_references and "fl2v" not in file.name.lower():
-        raise RequestError(
-            f"{file} is for the Ref2VA transformer, going by its name, and that is not supported. Use its fl2v "
-            "counterpart. If it suits both, rename it with both fl2v and ref2v in the name."
-        )
     if offline and not file.is_downloaded() and (released := released_adapter(file)):
-        return Adapter(file, released.size, settings, recipe_for(file, {}, settings), released.gated)
+        return Adapter(
+            file, released.size, settings, recipe_for(file, {}, settings), released.gated, task=named_task(file)
+        )
     return resolve_adapter(file, file.header(), settings, base)
 
 

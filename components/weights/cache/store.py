@@ -28,7 +28,7 @@ from components.weights.sources.transformer_source import TransformerSource
 _ENTRY_NAME = re.compile(rf"\.?([0-9a-f]{{24}})(\.\w+{PARTIAL_SUFFIX})?")
 _NOTE_WRITING_SECONDS = 60
 
-Kind = Literal["weights", "encoders", "adaln", "prompts", "previews", "steps"]
+Kind = Literal["weights", "encoders", "adaln", "prompts", "previews", "steps", "windows"]
 
 
 @dataclass(frozen=True)

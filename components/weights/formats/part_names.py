@@ -7,7 +7,7 @@ from typing import Literal
 from components.h3.prompt import TEXT_ENCODER_LAYERS
 
 ComponentName = Literal["text_encoder", "vae", "audio_vae"]
-PartName = Literal["text", "vision", "picture_encoder", "video_decoder", "audio_decoder"]
+PartName = Literal["text", "vision", "picture_encoder", "video_decoder", "audio_encoder", "audio_decoder"]
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,10 @@ COMPONENTS: dict[ComponentName, Component] = {
         names=(
             rf"dec_in_proj{_AFFINE}|decoder\.((conv_pre|ups\.\d+\.0|resblocks\.\d+\.convs[12]\.\d+){_KERNEL}"
             rf"|conv_post\.weight(_g|_v)?|(activation_post|resblocks\.\d+\.activations\.\d+){_SNAKE})"
+            rf"|encoder(\.block\.\d+)+({_KERNEL}|\.alpha)|(mean|logs)_proj{_AFFINE}|pre_block\.(attn\.([qv]|zero_k)_bias"
+            rf"|(norm[123]|proj|attn\.(qkv|proj)|mlp\.(norm|w[012])){_AFFINE})"
         ),
-        unused=r"(encoder|pre_block|mean_proj|logs_proj)\.|latents_(mean|std)$",
+        unused=r"latents_(mean|std)$",
     ),
 }
 PARTS: dict[PartName, tuple[ComponentName, str]] = {  # with how the names of its tensors start
@@ -75,5 +77,6 @@ PARTS: dict[PartName, tuple[ComponentName, str]] = {  # with how the names of it
     "vision": ("text_encoder", r"model\.visual\."),
     "picture_encoder": ("vae", r"(encoder|quant_conv)\."),
     "video_decoder": ("vae", r"(decoder\.(?!mask_token$)|post_quant_conv\.)"),
+    "audio_encoder": ("audio_vae", r"(encoder|pre_block|mean_proj|logs_proj)\."),
     "audio_decoder": ("audio_vae", r"(decoder|dec_in_proj)\."),
 }

@@ -76,7 +76,7 @@ def _released_tensors(
             yield key.replace("to_qkv", f"to_{letter}"), piece(rows.reshape(-1, 3, head_dim)[:, index].ravel())
     elif ".ff.w1." in key or (".ff.net.0.proj." in key and flag(name, GATE_FIRST, config.get(GATE_FIRST))):
         yield key.replace(".w1.", ".net.0.proj."), piece(np.roll(rows, len(rows) // 2))
-    elif part == "audio_decoder" and re.fullmatch(r"decoder\..*\.weight", key) and weight.encoding is None:
+    elif PARTS[part][0] == "audio_vae" and re.fullmatch(r"(de|en)coder\..*\.weight", key) and weight.encoding is None:
         yield f"{key}_g", replace(piece(rows), encoding=Unfolded("gain"))
         yield f"{key}_v", replace(piece(rows), encoding=Unfolded("direction"))
     else:

@@ -35,6 +35,8 @@ _KNOWN_ADAPTERS = {
     r"fl2v_turbo_4step_v1\.\d_768p[^/]*": "turbo_4step_768p",
     r"fl2v_turbo_8step_v1\.0_768p[^/]*": "turbo_8step_768p",
     r"fl2v_turbo_8step_v1\.[02][^/]*": "turbo_8step",
+    r"ref2v_turbo_4step_v0\.1[^/]*": "turbo_4step",
+    r"ref2v_turbo_8step_v1\.0_768p[^/]*": "turbo_8step",
     r"minimax_h3_(turbo_(v4|4step)|larryvrh_v4)[^/]*": "larryvrh",
     r"flashgen[^/]*": "flashgen",
     r"pika-h3-flex/.*adapter\.safetensors": "pika",

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +22,7 @@ from components.weights.formats.qkv_order import find_qkv_order
 from components.weights.formats.stored_formats import AFFINE_GROUP, Affine
 from components.weights.sources.location import Location
 from components.weights.sources.shards import find_shards
+from components.weights.sources.tasks import Task, named_task
 
 MLX_WEIGHTS, MLX_MANIFEST = "mlx_h3_dit.safetensors", "mlx_h3_dit.json"
 REF2VA_CURVE_SHA256 = "c02a6c11888297688c1e6278185ea1f947023acfc69f9003bbcdcec9a229a8e7"
@@ -39,6 +40,18 @@ class TransformerSource:
     warnings: tuple[str, ...] = ()
     reading: str | None = None  # for cache keys, where release 0.1 would have read these files otherwise
 
+    @cached_property
+    def task(self) -> Task:
+        """By its name, or else by a pruned file's AdaLN table."""
+        if named := named_task(self.location):
+            return named
+        at_hand = self.config.adaln == "pruned" and all(file.is_downloaded() for file in self.files)
+        for piece in self.checkpoint().pieces.get("adaln_curve", ()) if at_hand else ():
+            curve = read_bytes(Path(piece.stored.file), piece.stored.offset, piece.stored.nbytes)
+            if hashlib.sha256(curve).hexdigest() == REF2VA_CURVE_SHA256:
+                return "Ref2VA"
+        return "FL2VA"
+
     def baked_index(self, timestep: float) -> int | None:
         """Converters round their timesteps differently, by up to 1e-7."""
         return next((i for i, baked in enumerate(self.baked_timesteps) if abs(baked - timestep) < 1e-6), None)
@@ -47,7 +60,6 @@ class TransformerSource:
 def open_transformer(location: Location, qkv_order: Literal["auto", "stacked", "interleaved"]) -> TransformerSource:
     if location.name == MLX_MANIFEST:
         location = location.parent
-    hybrid_warnings = _check_name(location)
     folder = location.parent if location.is_file() else location
     is_conversion = location.name == MLX_WEIGHTS or (not location.is_file() and (folder / MLX_MANIFEST).small_file())
     manifest = _mlx_manifest(folder / MLX_MANIFEST) if is_conversion else {}
@@ -57,7 +69,8 @@ def open_transformer(location: Location, qkv_order: Literal["auto", "stacked", "
     metadata = [header.metadata for header in headers.values()]
     settings = manifest.get("config") or _embedded_config(location, headers[files[0]]) or _config_beside(folder)
 
-    order, warnings = "stacked" if qkv_order == "auto" else qkv_order, hybrid_warnings
+    warnings: tuple[str, ...] = ()
+    order: QkvOrder = "stacked" if qkv_order == "auto" else qkv_order
     checkpoint = resolve_checkpoint(str(location), tensors, settings, order, metadata)
     if qkv_order == "auto" and any(".attn.qkv_proj.weight" in key for key in tensors):
         order, doubt = find_qkv_order(str(location), location.is_file(), checkpoint, settings, metadata[0])
@@ -90,10 +103,6 @@ def check_payload(source: TransformerSource) -> None:
                 f"{source.location} has a 'rope.inv_freq' that rope_theta={theta:g} does not give. "
                 "Put a config.json with its rope_theta beside it."
             )
-    for piece in () if _is_hybrid(source.location) else checkpoint.pieces.get("adaln_curve", ()):
-        curve = read_bytes(Path(piece.stored.file), piece.stored.offset, piece.stored.nbytes)
-        if hashlib.sha256(curve).hexdigest() == REF2VA_CURVE_SHA256:
-            raise _ref2va(source.location, "its AdaLN table")
 
 
 def _markers(checkpoint: Checkpoint) -> list[Marker]:
@@ -105,25 +114,6 @@ def _reading(checkpoint: Checkpoint) -> str | None:
     rotated = (marker for marker in _markers(checkpoint) if (marking := marker.peek()) and marking.rotation)
     missed_rotation = any(marker.tensor is None or "params" in (marker.content() or ()) for marker in rotated)
     return " and ".join(["rotated"] * missed_rotation + ["gate first"] * checkpoint.gate_first) or None
-
-
-def _is_hybrid(location: Location) -> bool:
-    return bool(re.search("fl2v|hybrid", location.name.lower()) and "ref2v" in location.name.lower())
-
-
-def _check_name(location: Location) -> tuple[str, ...]:
-    if _is_hybrid(location):
-        return (f"{location.name} is a hybrid of FL2VA and Ref2VA, going by its name. It runs as FL2VA.",)
-    if re.search("ref2va|transformer_ref", location.name.lower()) or location.parent.name.lower() == "ref2va":
-        raise _ref2va(location, "its name")
-    return ()
-
-
-def _ref2va(location: Location, evidence: str) -> RequestError:
-    return RequestError(
-        f"{location} is a Ref2VA transformer, going by {evidence}. Text and keyframes need the FL2VA one. "
-        "If it is a hybrid of the two, rename it, or link to it, with both fl2va and ref2va in the name."
-    )
 
 
 def _embedded_config(location: Location, header: Header) -> dict[str, Any]:

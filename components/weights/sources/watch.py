@@ -6,7 +6,7 @@ from pathlib import Path
 
 from components.files import FileState, file_state, user_path
 
-_IN_A_FOLDER = ("*", "*/*", "FL2VA/*/*")
+_IN_A_FOLDER = ("*", "*/*", "FL2VA/*/*", "Ref2VA/*/*")
 _NEARBY = ("*.json", "*scheduler/*.json")  # configs and sidecars, beside a transformer or an adapter or one folder up
 
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from diffusers import AutoencoderKLMiniMaxH3Audio
 from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3Ref2VAPrepareLayoutStep
 from diffusers.modular_pipelines.minimax_h3.encoders import MiniMaxH3Ref2VATextEncoderStep
 from hypothesis import given, settings
@@ -13,7 +14,7 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 from components.h3.geometry import Geometry
 from components.h3.layout import Given, Layout, Slot
 from components.h3.prompt import frame_pairs, pair_size
-from components.h3.windows import cut_windows
+from components.h3.windows import cut_windows, decode_in_pieces
 
 CLIP = Geometry(96, 64, 39)
 sizes = st.tuples(st.integers(1, 4), st.integers(1, 4))
@@ -73,3 +74,19 @@ def test_a_film_loses_and_repeats_nothing_and_its_sound_keeps_time(chunks, share
     assert film[0][0].tolist() == [17 * (k // 5) + (0, 1, 5, 9, 13)[k % 5] for k in range(whole.grid[0])]
     frames_off = np.abs(film[1] - np.arange(whole.audio_latents) * 24 / 40).max()
     assert frames_off < (1e-9 if (geometry.frames - overlap) % 51 == 0 else 0.5)
+
+
+def test_a_films_sound_in_pieces_is_its_sound_at_once():
+    """The released decoder's kernels, rates and dilations, at a small width."""
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        vae = AutoencoderKLMiniMaxH3Audio(encoder_dim=2, latent_dim=32, num_attention_heads=2, decoder_dim=128).eval()
+        latents, lengths = torch.randn(1, 32, 130).numpy(), []
+
+        def decode(own):
+            lengths.append(own.shape[-1])
+            return vae.decode(torch.from_numpy(own)).sample[:, 0].numpy()
+
+        pieces, whole = decode_in_pieces(decode, latents, CLIP), decode(latents)
+    assert max(lengths[:-1]) < 130
+    assert np.abs(pieces - whole).max() < 1e-5 * whole.std() + 1e-7

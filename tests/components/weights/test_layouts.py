@@ -127,14 +127,18 @@ def test_adapters_on_a_pruned_base(run, base_model, tmp_path):
         assert "pruned to width 8" in run.refusal(model__transformer=pruned, **settings)
 
 
-def test_ref2va_is_refused_by_its_folder_or_its_table(run, base_model, tmp_path, monkeypatch):
-    assert "Ref2VA" in run.refusal(
-        model__transformer=shutil.copytree(base_model / "transformer", tmp_path / "transformer_ref")
-    )
+def test_ref2va_is_told_by_its_folder_or_its_table(run, base_model, tmp_path, monkeypatch):
+    def warns(transformer):
+        return "is a Ref2VA transformer" in " ".join(
+            run(model__transformer=transformer, dry_run=True).record["warnings"]
+        )
+
+    assert warns(shutil.copytree(base_model / "transformer", tmp_path / "transformer_ref"))
     tensors = prune(base_model, 8)
     digest = hashlib.sha256(tensors["adaln_t_table"].contiguous().numpy().tobytes()).hexdigest()
+    assert not warns(single_file(tmp_path / "other.safetensors", tensors))
     monkeypatch.setattr(transformer_source, "REF2VA_CURVE_SHA256", digest)
-    assert "Ref2VA" in run.refusal(model__transformer=single_file(tmp_path / "renamed.safetensors", tensors))
+    assert warns(single_file(tmp_path / "renamed.safetensors", tensors))
 
 
 def test_damaged_and_foreign_checkpoints(student_model, base_model, tmp_path):

@@ -140,14 +140,14 @@ def test_other_rotary_frequencies_are_not_ignored(opened, pruned):
         check_payload(opened(pruned | {"rope.inv_freq": pruned["rope.inv_freq"].sqrt()}))
 
 
-def test_hybrids_run_and_a_refusal_by_name_says_how_to_go_on(run, pruned, tmp_path, monkeypatch):
+def test_a_hybrid_is_told_by_its_name_before_its_table(run, pruned, tmp_path, monkeypatch):
     hybrid = single_file(tmp_path / "minimax_h3_hybrid_fl2va_ref2va_b25-49.safetensors", pruned)
     assert "hybrid" in " ".join(run(model__transformer=hybrid, dry_run=True).record["warnings"])
     table = hashlib.sha256(pruned["adaln_t_table"].contiguous().numpy().tobytes()).hexdigest()
     monkeypatch.setattr(transformer_source, "REF2VA_CURVE_SHA256", table)
-    check_payload(open_transformer(Local(hybrid), "auto"))
+    assert open_transformer(Local(hybrid), "auto").task == "both"
     other = hybrid.rename(tmp_path / "Minimax-h3_Singularity_ref2va_Pruned_v1.3_int8.safetensors")
-    assert "both fl2va and ref2va in the name" in run.refusal(model__transformer=other, dry_run=True)
+    assert open_transformer(Local(other), "auto").task == "Ref2VA"
 
 
 def test_minimaxs_own_download_is_told_what_it_lacks(base_model, tmp_path):

@@ -7,6 +7,7 @@ from components.h3.config import TransformerConfig
 from components.weights.sources.location import Local
 from components.weights.sources.transformer_source import open_transformer
 from tests.support.released import FILES, expand, released_file
+from tests.support.runs import picture
 
 UNIFORM_4, UNIFORM_8 = [1, 0.947368, 0.857143, 0.666667, 0], [1, 0.988235, 0.972973, 0.952381]
 ADAPTERS = {  # the number of tensors, the first video sigmas, and the attention
@@ -37,8 +38,10 @@ def test_adapter(tmp_path, name):
 
 @pytest.mark.parametrize("name", REF2VA)
 def test_ref2va_adapter(tmp_path, name):
-    with pytest.raises(h3run.RenderError, match="Ref2VA"):
-        plan(**{"adapter": "lora", "adapter.path": released_file(name, tmp_path)})
+    adapter = {"adapter": "lora", "adapter.path": released_file(name, tmp_path)}
+    record = plan(references=[picture(tmp_path / "p.png")], **adapter)
+    assert (record["adapters"][0]["tensors"], record["steps"], record["warnings"]) == (624, 4, [])
+    assert "made for Ref2VA, and runs on FL2VA" in plan(**adapter)["warnings"][0]
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)

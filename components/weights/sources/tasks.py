@@ -1,0 +1,21 @@
+"""Which of H3's two transformers a file is, or is for. They have the same shapes, so little but its name can tell."""
+
+import re
+from typing import Literal
+
+from components.weights.sources.location import Location
+
+Task = Literal["FL2VA", "Ref2VA", "both"]
+
+
+def named_task(location: Location) -> Task | None:
+    name, folder = location.name.lower(), location.parent.name.lower()
+    if re.search("ref2v|transformer_ref", name):
+        return "both" if re.search("fl2v|hybrid", name) else "Ref2VA"
+    return (
+        "FL2VA"
+        if "fl2v" in name or folder == "fl2va"
+        else "Ref2VA"
+        if folder in ("ref2va", "transformer_ref")
+        else None
+    )
