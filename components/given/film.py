@@ -6,8 +6,6 @@ from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-import numpy as np
-
 from components.errors import RequestError
 from components.given.earlier import Earlier
 from components.given.keyframes import Anchor, Keyframe, frame_of
@@ -15,11 +13,9 @@ from components.given.recordings import Frames, Waveform
 from components.given.references import Reference
 from components.given.soundtrack import Soundtrack
 from components.h3.geometry import Geometry
-from components.h3.layout import Floats, Given, patchify, sound_rows
+from components.h3.layout import Floats, Given
 from components.h3.prompt import PICTURE_EXTRA_ROWS, Shown
-from components.h3.schedule import KEYFRAME_TIMESTEP
 from components.h3.windows import Window
-from components.latents import Latents, Noise
 
 PROMPT_SEPARATOR = "\n---\n"
 
@@ -118,16 +114,11 @@ class Film:
             )
         return dict(zip(sources, latents, strict=True))
 
-    def beginning(self, encoded: Encoded) -> Latents | None:
-        if self.earlier is None or self.earlier_recordings:
-            return Latents(*(encoded[own] for own in self.earlier_recordings)) if self.earlier else None
-        return Latents.load(self.earlier.path, replace(self.window, frames=self.earlier.frames))
-
-    def given_latents(self, window: Window, encoded: Encoded, so_far: Latents | None) -> list[Floats]:
+    def given_latents(self, window: Window, encoded: Encoded, so_far: tuple[Floats, Floats] | None) -> list[Floats]:
         """In the order of `given`, and in a block the sound comes first."""
         latents = [encoded[anchor] for anchor in self.anchors_in(window)]
         if so_far:
-            video, audio = window.tail(so_far.video, so_far.audio)
+            video, audio = window.tail(*so_far)
             latents += [video] if self.soundtrack else [audio, video]
         return latents + [encoded[own] for block in self.references for own in (block.sound, block.frames) if own]
 
@@ -137,14 +128,6 @@ class Film:
     @cached_property
     def _held(self) -> dict[Window, Waveform]:
         return {window: self.soundtrack.under(window) for window in self.windows} if self.soundtrack else {}
-
-
-def as_rows(latents: Floats, noise: Noise) -> Floats:
-    """Given pictures are noised a little, once. Given sound stays clean, and draws no noise."""
-    clean = np.float32(KEYFRAME_TIMESTEP)
-    if latents.ndim == 3:
-        return sound_rows(latents)
-    return patchify(clean * latents + (1 - clean) * noise.draw(*latents.shape))
 
 
 def split_prompt(prompt: str, windows: int) -> list[str]:

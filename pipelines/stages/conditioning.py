@@ -8,7 +8,8 @@ from functools import partial
 from components import footprint
 from components.errors import NumericError, RequestError
 from components.given.film import Film, split_prompt
-from components.given.recordings import Encoder, still
+from components.given.latents import Encoder, latents_of
+from components.given.recordings import still
 from components.h3.layout import Floats
 from components.h3.prompt import Shown
 from components.latents import from_vae_scale
@@ -101,7 +102,7 @@ def encode_keyframes(
     ):
         if own := [recording for recording in recordings if recording.kind == kind]:
             encoder = loaded(f"{kind} encoder", files, build)
-            latents |= {each: from_vae_scale(each.encode(encoder, log.tick), files.part) for each in own}
+            latents |= {each: from_vae_scale(latents_of(each, encoder, log.tick), files.part) for each in own}
             del encoder
     return [latents[recording] for recording in recordings]
 

@@ -10,7 +10,8 @@ import numpy as np
 from components import saved_steps
 from components.backend import Array, Backend, Conditioning, forward
 from components.errors import NumericError
-from components.given.film import Film, as_rows
+from components.given.film import Film
+from components.given.latents import as_rows, beginning
 from components.given.saved_windows import cached_window
 from components.h3.attention import AttentionPolicy, Trained
 from components.h3.config import AUDIO_CHANNELS, PATCH_WIDTH
@@ -61,7 +62,7 @@ def denoise(
     film, encoded = request.film, request.film.by_source(keyframes)
     later = prompt.later if isinstance(prompt, WindowPrompts) else [prompt] * (len(film.windows) - 1)
     loop = _Loop(schedule, step_cache, model, preview, engine, log, len(film.windows) * schedule.steps)
-    so_far, windows = film.beginning(encoded), list[WindowFacts]()
+    so_far, windows = beginning(film, encoded), list[WindowFacts]()
     for index, (window, text) in enumerate(zip(film.windows, (prompt, *later), strict=True)):
         seed, layout = (request.seed + index) % 2**64, _layout(film, window, attention, text)
         noise, held = Noise(seed), film.held_audio(window, encoded)
@@ -78,12 +79,12 @@ def denoise(
             log.add({"saved_steps": (index + 1) * schedule.steps})
         else:
             own, hit = render(), False
-        so_far = Latents(*window.join((so_far.video, so_far.audio), (own.video, own.audio))) if so_far else own
+        so_far = window.join(so_far, (own.video, own.audio)) if so_far else (own.video, own.audio)
         frames = window.geometry.frames
         windows.append({"start": window.start, "frames": frames, "seed": seed, "rows": layout.rows, "from_cache": hit})
     model.transformer.release()
     assert so_far is not None
-    return Reported(so_far, loop.facts | {"rows": max(own["rows"] for own in windows), "windows": windows})
+    return Reported(Latents(*so_far), loop.facts | {"rows": max(own["rows"] for own in windows), "windows": windows})
 
 
 @dataclass

@@ -77,7 +77,10 @@ class WarmRunner(Runner):
 
     def __init__(self, folder, model):
         super().__init__(folder, model)
-        self.sessions = {hardware: h3run.Session({"cache_dir": folder / "cache"}) for hardware in BACKENDS}
+        self.sessions = {
+            hardware: h3run.Session({"cache_dir": folder / "cache", "hardware.kernels": "plain"})
+            for hardware in BACKENDS
+        }
 
     def __call__(self, on_progress=None, cancel=None, **changes):
         session = self.sessions[changes.get("hardware", "cpu")]
@@ -121,9 +124,10 @@ def test_references_match_diffusers(run, pipeline, files, monkeypatch, names):
     if "silent" in names:  # the text encoder then sees the longer video at a smaller size
         monkeypatch.setattr(prompt_sizes, "VIDEO_PIXEL_BUDGET", 20_000)
         monkeypatch.setattr(oracle.VideoProcessor, "budget", 20_000)
-    expected = oracle.generate(pipeline, REQUEST, references=[for_diffusers(path) for path in paths])
+    request = REQUEST if "silent" in names else SMALL  # the longer clip reads 30 frames of the video, and encodes 22
+    expected = oracle.generate(pipeline, request, references=[for_diffusers(path) for path in paths])
     for hardware in BACKENDS:
-        result = run(hardware=hardware, references=paths, **REQUEST, **EDGES)
+        result = run(hardware=hardware, references=paths, **request, **EDGES)
         assert distance_from_clip(latents_of(result), expected) < TOLERANCE
         assert not any("Ref2VA" in warning for warning in result.record["warnings"])
     if "silent" in names:
@@ -153,7 +157,7 @@ def test_references_on_a_student_warn_and_lie_in_vsas_dense_prefix(run_student, 
 )
 def test_everything_at_once_stays_near_the_exact_run(run, files, lossy):
     given = {"references": [files.picture, files.sound], "keyframes": [f"{files.still}@1"], "soundtrack": files.song}
-    settings = {**given, **EDGES, "windows": 2, "overlap": 5, "scheduler.steps": 3, "reference": True}
+    settings = {**given, **EDGES, "windows": 2, "overlap": 5, "scheduler.steps": 3, "reference": True, **TINY}
     record = run(**settings, **lossy).record
     assert record["frames"] == 39
     assert 0 < record["distances"]["video_latent"] < 0.3
