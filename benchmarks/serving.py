@@ -21,9 +21,10 @@ import psutil
 import h3run
 from benchmarks.speed.bench import print_table
 from components.files import format_bytes
-from components.serving.app import Service, build_app
+from components.serving.app import build_app
 from components.serving.listening import answering, open_socket
 from components.serving.options import ServerOptions
+from components.serving.service import Service
 from components.serving.shapes import Video
 from components.serving.store import JOB, Job, Store
 
@@ -139,7 +140,8 @@ def listing(url: str, folder: Path) -> Rows:
                 job.video.id = f"video_{number:024x}"
                 (own := folder / f"{count} jobs" / job.video.id).mkdir(parents=True)
                 (own / JOB).write_text(job.model_dump_json())
-            app = build_app(Service(Store(own.parent, 1, print), options, job.video, lambda _: job.video, str), None)
+            service = Service(Store(own.parent, 1, print), options, job.video, lambda _: job.video, str, 0)
+            app = build_app(service, None)
             address = stack.enter_context(answering(app, stack.enter_context(open_socket(options))))
             clients.append((stack.enter_context(closing(Client(address))), count))
         seconds: dict[int, list[float]] = {count: [] for _, count in clients}

@@ -2,8 +2,6 @@
 
 import io
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -19,11 +17,20 @@ from starlette.requests import ClientDisconnect
 from components.errors import H3Error
 from components.media.probe import VideoFile, probe
 from components.media.video import read_video
-from components.serving.bodies import read_order, save_uploads
+from components.serving.bodies import read_order
 from components.serving.guards import Guards, error_reply, viewing_cookie
-from components.serving.options import ServerOptions
-from components.serving.shapes import Clip, Deleted, Model, ModelList, Order, Refusal, Values, Video, VideoList
-from components.serving.store import Job, Store, with_files
+from components.serving.service import Service
+from components.serving.shapes import (
+    Creation,
+    Deleted,
+    Extension,
+    Model,
+    ModelList,
+    Order,
+    Refusal,
+    Video,
+    VideoList,
+)
 
 THUMBNAIL_SIDE = 640
 _PAGE = Path(__file__).with_name("page")
@@ -35,31 +42,6 @@ _ASSETS = {
 _FRESH = {"cache-control": "no-cache"}
 
 Variant = Literal["video", "thumbnail", "preview", "first_frame", "last_frame"]
-
-
-@dataclass
-class Service:
-    store: Store
-    options: ServerOptions
-    defaults: Clip
-    check: Callable[[Values], Clip]  # raises what the job would be refused with
-    public: Callable[[str], str]  # a message as a client may read it
-    is_warm: bool = False
-
-    def submit(self, order: Order) -> Video:
-        if order.model not in (None, self.defaults.model):
-            raise Refusal(400, "model_not_found", f"This server has only the model {self.defaults.model}.", "model")
-
-        def prepare(name: str, folder: Path) -> Job:
-            try:
-                files = save_uploads(order, folder, self.options)
-                clip = self.check(with_files(order.values(), files, folder))
-            except H3Error as error:
-                raise Refusal(400, "invalid_request", self.public(str(error))) from error
-            video = Video(id=name, created_at=int(time.time()), prompt=order.prompt, **dict(clip))
-            return Job(video=video, values=order.values() | {"seed": clip.seed}, files=files)
-
-        return self.store.add(prepare)
 
 
 def build_app(service: Service, key: str | None) -> FastAPI:
@@ -80,11 +62,17 @@ def build_app(service: Service, key: str | None) -> FastAPI:
 def _add_videos(app: FastAPI, service: Service) -> None:
     store = service.store
 
-    @app.post("/v1/videos", openapi_extra=_takes(Order))
+    @app.post("/v1/videos", openapi_extra=_takes(Creation))
     async def create(request: Request) -> Video:
         """Queues a clip. What the request leaves out comes from the server's config."""
         store.require_room()  # before a large body is read
-        return await run_in_threadpool(service.submit, await read_order(request, Order, service.options))
+        return await run_in_threadpool(service.submit, await read_order(request, Creation, service.options))
+
+    @app.post("/v1/videos/extensions", openapi_extra=_takes(Extension))
+    async def extend(request: Request) -> Video:
+        """Queues a completed job's clip with more after it. The length is that of the new part."""
+        store.require_room()
+        return await run_in_threadpool(service.submit, await read_order(request, Extension, service.options))
 
     @app.get("/v1/videos")
     def list_videos(

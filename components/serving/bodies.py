@@ -57,7 +57,7 @@ async def _form(request: Request, options: ServerOptions) -> dict[str, object]:
             name, _, key = spelt.removesuffix("]").partition("[")
             if name in fields:
                 raise Refusal(400, "invalid_value", f"{name[:60]!r} is given twice.", name[:60])
-            if spelt.endswith("[]"):
+            if spelt.endswith("[]") or spelt == "references":
                 lists.setdefault(name, []).append(value)
             else:
                 fields[name] = {key: value} if key else value
@@ -76,7 +76,9 @@ def save_uploads(order: Order, folder: Path, options: ServerOptions) -> dict[str
         return path.name
 
     return {
-        key: save(key, given) if isinstance(given, bytes) else [save(f"{key}.{i}", own) for i, own in enumerate(given)]
+        key: save(key, given)
+        if isinstance(given, bytes)
+        else [save(f"{key}_{n}", own) for n, own in enumerate(given, 1)]
         for key, given in order.uploads().items()
     }
 

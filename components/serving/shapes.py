@@ -1,15 +1,18 @@
 """What the API takes and gives: OpenAI's fields, and ours beside them."""
 
 import base64
+import math
 import re
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, field_validator, model_validator
 
-from components.h3.geometry import FPS
+from components.given.references import MOST_FILES
+from components.h3.geometry import CHUNK_FRAMES, FPS
 from components.request import MAX_PROMPT_BYTES
 
 Values = dict[str, object]  # settings, by the command line's keys
+Uploads = dict[str, bytes | list[bytes]]
 
 
 class Refusal(Exception):
@@ -34,21 +37,20 @@ File = Annotated[bytes, BeforeValidator(_file_content), WithJsonSchema({"type": 
 
 
 class Order(BaseModel):
-    """A request for a clip. What it leaves out comes from the server's config."""
+    """What a request leaves out comes from the server's config."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     prompt: str = Field(max_length=MAX_PROMPT_BYTES, description="Literal text. It may be empty if there is a picture.")
     model: str | None = Field(None, description="The one that /v1/models names.")
-    size: str | None = Field(None, description="WIDTHxHEIGHT, in multiples of 32.")
-    seconds: float | None = Field(None, gt=0, description="Rounded up to 17n+5 frames, at 24 a second.")
-    num_frames: int | None = Field(None, description="In place of seconds.")
+    seconds: float | None = Field(None, ge=0.001, lt=1e6, description="Rounded up to what the model can make.")
+    num_frames: int | None = Field(None, gt=0, description="In place of seconds, at 24 a second.")
     seed: int | None = Field(None, description="From 0 to 2^64 - 1.")
     num_inference_steps: int | None = Field(None, description="Counts forwards.")
     flow_shift: float | None = Field(None, description="The video's schedule shift.")
     audio_flow_shift: float | None = Field(None, description="The sound's schedule shift.")
-    input_reference: File | None = Field(None, description="The first frame: a file, or a data: URL.")
-    last_frame: File | None = Field(None, description="The last frame, likewise.")
+    last_frame: File | None = Field(None, description="A picture, as a file or a data: URL.")
+    references: list[File] | None = Field(None, max_length=MOST_FILES, description="Pictures, videos and sounds.")
 
     @field_validator("*", mode="before")
     @classmethod
@@ -56,13 +58,6 @@ class Order(BaseModel):
         if isinstance(given, bool):
             raise ValueError("it is not a flag")
         return given
-
-    @field_validator("size")
-    @classmethod
-    def _is_a_size(cls, size: str | None) -> str | None:
-        if size is not None and not re.fullmatch(r"[0-9]{1,5}x[0-9]{1,5}", size):
-            raise ValueError("write it as WIDTHxHEIGHT, such as 1344x768")
-        return size
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -72,25 +67,57 @@ class Order(BaseModel):
 
     def values(self) -> Values:
         """A field also sets aside the config's other way of saying the same."""
-        schedule = {
-            "steps": self.num_inference_steps,
-            "video_shift": self.flow_shift,
-            "audio_shift": self.audio_flow_shift,
-        }
-        values: Values = {"prompt": self.prompt, "prompt_file": None}
-        values |= {f"scheduler.{key}": value for key, value in schedule.items() if value is not None}
-        if self.seed is not None:
-            values["seed"] = self.seed
-        if self.size:
-            width, height = map(int, self.size.split("x"))
-            values |= {"width": width, "height": height, "aspect_ratio": None}
-        if (self.seconds, self.num_frames) != (None, None):
+        given = {"seed": self.seed, "scheduler.steps": self.num_inference_steps}
+        shifts = {"scheduler.video_shift": self.flow_shift, "scheduler.audio_shift": self.audio_flow_shift}
+        values: Values = {key: value for key, value in (given | shifts).items() if value is not None}
+        if self.seconds or self.num_frames:
             values |= {"duration": self.seconds, "frames": self.num_frames}
+        return {"prompt": self.prompt, "prompt_file": None} | values
+
+    def uploads(self) -> Uploads:
+        given = {"last_frame": self.last_frame, "references": self.references}
+        return {key: content for key, content in given.items() if content is not None}
+
+
+class Creation(Order):
+    size: str | None = Field(None, description="WIDTHxHEIGHT, in multiples of 32.")
+    input_reference: File | None = Field(None, description="The first frame, as a file or a data: URL.")
+
+    @field_validator("size")
+    @classmethod
+    def _is_a_size(cls, size: str | None) -> str | None:
+        if size is not None and not re.fullmatch(r"[0-9]{1,5}x[0-9]{1,5}", size):
+            raise ValueError("write it as WIDTHxHEIGHT, such as 1344x768")
+        return size
+
+    def values(self) -> Values:
+        return super().values() | (_canvas(self.size) if self.size else {})
+
+    def uploads(self) -> Uploads:
+        return super().uploads() | ({} if self.input_reference is None else {"first_frame": self.input_reference})
+
+
+class Extension(Order):
+    video: str = Field(description="A completed job's id, by itself or in an object's field id.")
+
+    @field_validator("video", mode="before")
+    @classmethod
+    def _is_an_id(cls, given: object) -> object:
+        if isinstance(given, bytes):
+            raise ValueError("give a completed job's id, not a file")
+        return given["id"] if isinstance(given, dict) and given.keys() == {"id"} else given
+
+    def values_after(self, earlier: "Clip", overlap: int) -> Values:
+        """Its length is that of the new part, so its window is longer by the overlap."""
+        values = self.values() | _canvas(earlier.size) | {"first_frame": None}
+        if new := self.num_frames or math.ceil(round((self.seconds or 0) * FPS, 6)):
+            values |= {"duration": None, "frames": overlap + new + -new % CHUNK_FRAMES}
         return values
 
-    def uploads(self) -> dict[str, bytes | list[bytes]]:
-        given = {"first_frame": self.input_reference, "last_frame": self.last_frame}
-        return {key: content for key, content in given.items() if content is not None}
+
+def _canvas(size: str) -> Values:
+    width, height = map(int, size.split("x"))
+    return {"width": width, "height": height, "aspect_ratio": None}
 
 
 class Clip(BaseModel):
@@ -105,6 +132,7 @@ class Clip(BaseModel):
     flow_shift: float
     audio_flow_shift: float
     pictures: list[str] = Field(description="Which of the variants first_frame and last_frame it has.")
+    references: list[str] = Field([], description="Their labels, as a prompt names them.")
     notes: list[str]
 
 
@@ -127,7 +155,8 @@ class Video(Clip):
     completed_at: int | None = None
     expires_at: None = None
     prompt: str
-    remixed_from_video_id: str | None = None
+    remixed_from_video_id: str | None = Field(None, description="The job that it continues.")
+    added_seconds: str | None = Field(None, description="How much it adds to that job's clip.")
     error: Fault | None = None
     previews: int = Field(0, description="While it runs, how often the variant preview has been drawn.")
 

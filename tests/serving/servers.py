@@ -18,7 +18,7 @@ from pipelines.drivers.single import drive
 from pipelines.log import Log
 from pipelines.session import Session
 
-TINY = {"width": 32, "height": 32, "frames": 22, "seed": 7, "model.steps": 2}
+TINY = {"width": 32, "height": 32, "frames": 22, "seed": 7, "model.steps": 2, "reference_image_edge": 64}
 
 
 class Server:

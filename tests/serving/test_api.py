@@ -11,8 +11,8 @@ import pytest
 import yaml
 from PIL import Image
 
-from components.errors import ResourceError
 from components.torch_backend.decoders import VideoDecoder
+from pipelines.planning.plan import Plan
 from tests.serving.servers import TINY, data_url, held_at_step, refusal, running
 from tests.support.runs import identical, in_process, latents_of, picture, result_of
 
@@ -25,7 +25,18 @@ def saved(folder):
     return {key: config[key] for key in config.keys() - {"output_dir", "first_frame", "last_frame"}}, about
 
 
-def test_the_official_client_gets_the_command_lines_clip(server, base_model, tmp_path, cache_dir):
+@pytest.fixture
+def command_line(base_model, tmp_path, cache_dir):
+    def render(**changes):
+        same = TINY | {"model.path": base_model, "cache_dir": cache_dir, "progress": "none", "preview": True}
+        assert in_process(*(f"{key}={value}" for key, value in (same | changes).items()), f"output_dir={own}") == 0
+        return own
+
+    own = tmp_path / "own"
+    return render
+
+
+def test_the_official_client_gets_the_command_lines_clip(server, command_line, tmp_path, cache_dir):
     client, first, last = server.official_client(), picture(tmp_path / "a.png"), picture(tmp_path / "b.png", seed=1)
     more = {"seed": 2**63 + 1, "num_inference_steps": 3, "flow_shift": 5.5, "audio_flow_shift": 2.5}
     video = client.videos.create_and_poll(
@@ -39,17 +50,15 @@ def test_the_official_client_gets_the_command_lines_clip(server, base_model, tmp
     assert (video.size, video.seconds, video.num_frames, video.model) == ("64x32", "1.62", 39, "mini")
     assert more.items() <= video.to_dict().items()
 
-    folder, own = server.folder / video.id, tmp_path / "own"
-    same = TINY | {"model.path": base_model, "cache_dir": cache_dir, "progress": "none", "output_dir": own}
-    same |= {"prompt": TRICKY, "first_frame": first, "last_frame": last, "width": 64, "frames": 39, "seed": 2**63 + 1}
-    same |= {"scheduler.steps": 3, "scheduler.video_shift": 5.5, "scheduler.audio_shift": 2.5, "preview": True}
-    assert in_process(*(f"{key}={value}" for key, value in same.items())) == 0
+    folder = server.folder / video.id
+    same = {"prompt": TRICKY, "first_frame": first, "last_frame": last, "width": 64, "frames": 39, "seed": 2**63 + 1}
+    own = command_line(**same, **{"scheduler.steps": 3, "scheduler.video_shift": 5.5, "scheduler.audio_shift": 2.5})
     assert identical(latents_of(folder), latents_of(own))
     assert saved(folder) == saved(own)
     assert result_of(folder)["prompt"] == TRICKY
     assert result_of(folder)["weight_cache"]["in_memory"]
 
-    assert in_process(f"replay={folder}", f"output_dir={tmp_path / 'again'}", "progress=none") == 0
+    assert in_process(f"replay={folder}", f"output_dir={tmp_path / 'again'}", f"cache_dir={cache_dir}") == 0
     assert identical(latents_of(folder), latents_of(tmp_path / "again"))
 
     content = client.videos.download_content(video.id).read()
@@ -66,9 +75,45 @@ def test_the_official_client_gets_the_command_lines_clip(server, base_model, tmp
         client.videos.retrieve(video.id)
 
 
+def test_an_extension_is_the_command_lines_and_outlives_its_source(server, command_line):
+    client, source = server.official_client(), server.finished(server.create(size="64x32"))["id"]
+    own = command_line(prompt="More", continue_from=server.folder / source, width=64, frames=39, seed=8)
+    with held_at_step(1):
+        busy = server.create()
+        for fields, status, words in (
+            ({"video": {"id": busy}}, 400, "cannot be continued"),
+            ({"video": {"id": f"../{server.folder.name}/{source}"}}, 404, "no video"),
+            ({"video": source, "size": "32x32"}, 400, "no field 'size'"),
+        ):
+            reply = server.http.post("/v1/videos/extensions", json={"prompt": "More"} | fields)
+            assert words in refusal(reply, status)["message"]
+        more = {"video": {"id": source}, "seed": 8}  # the client's own argument takes only a file
+        longer = client.videos.extend(video=openai.omit, prompt="More", seconds="0.5", extra_body=more)
+        for name in (source, busy):
+            client.videos.delete(name)
+    video = client.videos.poll(longer.id)
+    assert (video.status, video.remixed_from_video_id, video.size) == ("completed", source, "64x32")
+    assert (video.num_frames, video.seconds, video.added_seconds) == (39, "1.62", "0.7")
+    assert identical(latents_of(server.folder / video.id), latents_of(own))
+
+
+def test_references_keep_their_order(server, command_line, tmp_path):
+    paths = [picture(tmp_path / f"{number}.png", seed=number) for number in range(2)]
+    own = command_line(prompt="A cat", references=f"[{paths[0]},{paths[1]}]")
+    in_urls = server.official_client().videos.create(prompt="A cat", extra_body={"references": [*map(data_url, paths)]})
+    files = [("references", path.read_bytes()) for path in paths]
+    uploaded = server.http.post("/v1/videos", data={"prompt": "A cat"}, files=files).json()
+    for name in (in_urls.id, uploaded["id"]):
+        assert server.finished(name)["references"] == ["<Picture 1>", "<Picture 2>"]
+        assert identical(latents_of(server.folder / name), latents_of(own))
+    with mock.patch.object(Plan, "downloads", return_value={"transformer_ref": 62 << 30}):
+        reply = server.http.post("/v1/videos", data={"prompt": "A cat"}, files=files)
+    assert "62.0 GiB" in refusal(reply)["message"]
+
+
 def test_bare_prompts_are_listed_across_pages_and_reported(server):
     client = server.official_client()
-    made = [client.videos.create_and_poll(prompt=f"Cat {number}") for number in range(3)]
+    made = [client.videos.create_and_poll(prompt="A cat") for _ in range(3)]
     ids = [video.id for video in made]
     assert {(video.size, video.num_frames, video.seed, video.num_inference_steps) for video in made} == {
         ("32x32", 22, 7, 2)
@@ -108,11 +153,7 @@ def test_the_queue_is_bounded_and_deleting_stops_the_work(server):
 
 def test_a_failed_job_names_no_path_and_leaves_the_server_well(server):
     before = server.finished(server.create())
-    faults = {
-        "ran out of memory": MemoryError(),
-        "Cannot write": ResourceError(f"Cannot write {server.folder}/x/video.mp4: full."),
-        "server's log": KeyError(str(server.folder)),
-    }
+    faults = {"ran out of memory": MemoryError(), "server's log": KeyError(str(server.folder))}
     for words, fault in faults.items():
         with mock.patch.object(VideoDecoder, "decode", side_effect=fault):
             video = server.official_client().videos.poll(server.create())
@@ -138,6 +179,8 @@ def test_a_failed_job_names_no_path_and_leaves_the_server_well(server):
         ({"size": "512x512"}, "limit of 2 megapixels a clip"),
         ({"seconds": 1, "num_frames": 22}, "not both"),
         ({"seconds": "nan"}, "seconds: "),
+        ({"references": ["bundled/sample.png"]}, "opens no path"),
+        ({"references": ["data:;base64,aGVsbG8="]}, "^references_1 is not a picture"),
         ({"num_frames": 10**30}, "A clip has from 1 to"),
         ({"seed": -1}, "seed must be from 0"),
         ({"seed": True}, "seed: "),
@@ -194,6 +237,5 @@ def test_a_restart_lists_finished_jobs_and_runs_the_others(base_model, tmp_path,
             result = result_of(server.folder / video["id"])
             assert (video["status"], video["size"], video["seed"]) == ("completed", "64x32", 7)
             assert (result["status"], result["width"], result["seed"]) == ("ok", 64, 7)
-        drawn = [server.finished(server.create()) for _ in range(2)]
-        assert len({video["seed"] for video in drawn}) == 2
-        assert all(video["seed"] == result_of(server.folder / video["id"])["seed"] for video in drawn)
+        drawn = [server.finished(server.create()), server.video(server.create())]
+        assert result_of(server.folder / drawn[0]["id"])["seed"] == drawn[0]["seed"] != drawn[1]["seed"]

@@ -11,9 +11,10 @@ import pytest
 from starlette.testclient import TestClient
 
 from components.serving import options as server_options
-from components.serving.app import Service, build_app
+from components.serving.app import build_app
 from components.serving.guards import without_paths
 from components.serving.options import ServerOptions
+from components.serving.service import Service
 from components.serving.store import Store
 from tests.serving.servers import refusal
 from tests.serving.test_store import CLIP
@@ -22,7 +23,7 @@ from tests.support.runs import ROOT, in_process
 
 def client(folder, key=None, **options):
     """The routes and guards, with no socket and no model."""
-    service = Service(Store(folder, 4, print), ServerOptions(**options), CLIP, lambda values: CLIP, str)
+    service = Service(Store(folder, 4, print), ServerOptions(**options), CLIP, lambda values: CLIP, str, 22)
     return TestClient(build_app(service, key), base_url="http://127.0.0.1:8000")
 
 

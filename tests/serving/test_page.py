@@ -130,6 +130,22 @@ def test_a_clip_is_made_played_downloaded_made_again_and_deleted(page, server, t
     assert list(server.folder.iterdir()) == [folder]
 
 
+def test_a_clip_is_continued(page, server):
+    source = server.finished(server.create("First", size="64x32"))["id"]
+    page.open()
+    page.enter("[data-action=continue]")
+    page.type("seconds", "0.5")
+    page.open()
+    page.until("all('#continuing img')[0].naturalWidth")
+    page.enter("#render")
+    page.until("all('video').length === 2")
+    page.run("all('video')[0].preload = 'metadata'")
+    page.until("all('video')[0].duration > 1.6 && all('video')[0].videoWidth === 64")
+    assert [server.videos()[1][key] for key in ("remixed_from_video_id", "prompt")] == [source, "First"]
+    page.enter("#continuing button")
+    assert page.run("[all('#continuing')[0].hidden, all('[name=size]')[0].checkVisibility()]") == [True, True]
+
+
 def test_the_queue_shows_a_preview_survives_a_reload_and_cancels(page, server):
     with held_at_step(2):
         for count, prompt in enumerate(("One", "Two"), 1):

@@ -7,7 +7,7 @@ const one = (selector, within = document) => within.querySelector(selector);
 const form = one("#order");
 const frames = [...form.querySelectorAll(".frame")];
 const pictures = new Map(); // by field, as data: URLs
-let defaults, timer;
+let defaults, timer, continuing; // the last is the id of the clip that the form continues
 let clipsWanted = CLIPS_A_PAGE;
 let refreshes = 0;
 
@@ -42,14 +42,36 @@ async function attempt(action) {
 
 // The form
 
+function showDefaults() {
+  const shown = { ...defaults, ...(pictures.size && { size: "auto" }), ...(continuing && { seconds: "auto" }) };
+  for (const name of ["size", "seconds", ...SCHEDULE]) form.elements[name].placeholder = shown[name] ?? "";
+}
+
 function saveDraft() {
-  localStorage.draft = JSON.stringify(Object.fromEntries(TEXT_FIELDS.map((name) => [name, form.elements[name].value])));
+  const texts = Object.fromEntries(TEXT_FIELDS.map((name) => [name, form.elements[name].value]));
+  localStorage.draft = JSON.stringify({ ...texts, continuing });
 }
 
 function fill(values) {
   for (const name of TEXT_FIELDS) form.elements[name].value = values[name] ?? "";
   one("#schedule").open = SCHEDULE.some((name) => values[name]);
+  setContinuing(values.continuing);
 }
+
+// A continuation has the size and the first frame of its clip.
+function setContinuing(id) {
+  continuing = id;
+  one("#continuing").hidden = !id;
+  frames[0].hidden = form.elements.size.parentElement.hidden = Boolean(id);
+  if (id) one("#continuing img").src = contentOf({ id }, "thumbnail");
+  showDefaults();
+  saveDraft();
+}
+
+one("#continuing button").onclick = () => {
+  setContinuing(null);
+  form.elements.prompt.focus();
+};
 
 async function setPicture(frame, file) {
   const url = file && await new Promise((resolve, reject) => {
@@ -64,7 +86,7 @@ async function setPicture(frame, file) {
   one("img", frame).hidden = one("button", frame).hidden = !url;
   one("small", frame).textContent = url ? (file.name ?? "") : "Drop or choose";
   one("input", frame).value = "";
-  if (defaults) form.elements.size.placeholder = pictures.size ? "as the picture" : defaults.size;
+  showDefaults();
 }
 
 for (const frame of frames) {
@@ -93,8 +115,10 @@ form.onsubmit = async (event) => {
   const typed = TEXT_FIELDS.map((name) => [name, form.elements[name].value.trim()]).filter(([, value]) => value);
   const seed = crypto.getRandomValues(new Uint32Array(1))[0];
   const order = { seed, ...Object.fromEntries([...typed, ...pictures]), prompt: form.elements.prompt.value };
+  if (continuing) Object.assign(order, { video: { id: continuing }, size: undefined, input_reference: undefined });
   form.ariaBusy = "true";
-  await attempt(() => call("/v1/videos", "POST", order)); // as JSON, since a form would change the line ends
+  // As JSON, since a form would change the prompt's line ends.
+  await attempt(() => call(continuing ? "/v1/videos/extensions" : "/v1/videos", "POST", order));
   form.ariaBusy = null;
   refresh();
 };
@@ -110,16 +134,20 @@ async function remove(video) {
 const actions = {
   cancel: remove,
   remove: (video) => confirm("Delete this clip and its folder from the server?") && remove(video),
+  async continue(video) {
+    await actions.reuse({ ...video, pictures: [], seed: "", added_seconds: "", remixed_from_video_id: video.id });
+  },
   async reuse(video) {
     const usual = SCHEDULE.filter((name) => video[name] === defaults[name]).map((name) => [name, ""]);
-    fill({ ...video, ...Object.fromEntries(usual) });
-    saveDraft();
+    const seconds = video.added_seconds ?? video.seconds;
+    fill({ ...video, ...Object.fromEntries(usual), seconds, continuing: video.remixed_from_video_id });
     form.elements.prompt.focus();
     for (const frame of frames) {
       const reply = video.pictures.includes(frame.dataset.variant) && await fetch(contentOf(video, frame.dataset.variant));
       await setPicture(frame, reply.ok ? await reply.blob() : null);
       if (reply && !reply.ok) throw new Error((await reply.json()).error.message);
     }
+    if (video.references.length) throw new Error("That clip also had references, which only the API can send.");
   },
 };
 
@@ -154,7 +182,7 @@ function finishedCard(video, card) {
   one(".notes", card).textContent = video.notes.join(" ");
   if (video.error) {
     Object.assign(one(".message", card), { textContent: video.error.message, hidden: false });
-    for (const part of card.querySelectorAll("video, a")) part.remove();
+    for (const part of card.querySelectorAll("video, a, [data-action=continue]")) part.remove();
     return card;
   }
   player.poster = contentOf(video, "thumbnail");
@@ -190,7 +218,7 @@ async function connect() {
   const [model] = (await call("/v1/models")).data;
   defaults = model.defaults;
   one("#model").textContent = model.id;
-  for (const name of ["size", "seconds", ...SCHEDULE]) form.elements[name].placeholder = defaults[name];
+  showDefaults();
   one("#unlock").hidden = true;
   one("main").hidden = false;
 }

@@ -6,7 +6,7 @@ from functools import reduce
 from pathlib import Path
 
 from components.errors import RequestError
-from components.files import user_path
+from components.files import format_bytes, user_path
 from components.request import resolve_request
 from components.serving.guards import without_paths
 from components.serving.options import ServerOptions
@@ -52,6 +52,11 @@ class Requests:
             )
         graph = wire(settings)
         plan = self._planner.plan(settings, request, graph, offline=True)
+        if values.get("references") and (absent := plan.downloads()):
+            raise RequestError(
+                f"References need {format_bytes(sum(absent.values()))} of the model that this server has not "
+                "downloaded, and a client cannot start that. Run one job with references on its command line first."
+            )
         plan_memory(plan, graph, self._device_bytes, reuse=True).require_fit()
         return plan
 
@@ -68,6 +73,7 @@ class Requests:
             flow_shift=schedule.video_shift,
             audio_flow_shift=schedule.audio_shift,
             pictures=[key for key in ("first_frame", "last_frame") if plan.settings.values[key]],
+            references=[label for reference in request.film.references for label in reference.labels],
             notes=[self.public(note) for note in (*request.notes, *request.warnings, *plan.warnings)],
         )
 

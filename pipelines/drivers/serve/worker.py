@@ -10,10 +10,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from components.errors import H3Error
-from components.serving.app import Service, build_app
+from components.serving.app import build_app
 from components.serving.listening import answering, open_socket
 from components.serving.meter import Meter
 from components.serving.options import ServerOptions, api_key
+from components.serving.service import Service
 from components.serving.shapes import Fault, Values
 from components.serving.store import Store, Unfinished
 from components.tracking.progress import Progress, open_progress
@@ -44,7 +45,7 @@ def work(
         atexit.register(gc.unfreeze)  # or Triton reports its own objects as leaked
         requests = Requests(settings, options, folder, backend.device.memory_bytes)
         store = Store(folder, options.max_queue, progress.warn)
-        service = Service(store, options, requests.check({}), requests.check, requests.public)
+        service = Service(store, options, requests.check({}), requests.check, requests.public, settings.request.overlap)
         for own in store.waiting():  # the config may have changed since they were queued
             with suppress(H3Error):
                 own.job.video = own.job.video.model_copy(update=dict(requests.check(own.values)))
