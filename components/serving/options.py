@@ -18,7 +18,7 @@ class ServerOptions:
     max_queue: int = 16  # jobs that wait, besides the one that runs
     max_upload_mib: float = 64  # one request's whole body
     max_picture_megapixels: float = 64  # an uploaded picture, or a frame of an uploaded video
-    max_clip_megapixels: float = 400  # width x height x frames
+    max_clip_megapixels: float = 400  # width x height x frames, of one window
 
     def __post_init__(self) -> None:
         if not 0 <= self.port < 2**16:

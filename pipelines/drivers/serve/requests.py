@@ -44,7 +44,7 @@ class Requests:
     def plan(self, values: Values) -> Plan:
         settings = self.settings(values)
         request = resolve_request(settings.request, settings.model, settings.hardware.default_canvas_limit)
-        geometry, limit = request.geometry, self._options.max_clip_megapixels
+        geometry, limit = request.film.window, self._options.max_clip_megapixels
         if geometry.width * geometry.height * geometry.frames > limit * 1e6:
             raise RequestError(
                 f"{geometry.frames} frames of {geometry.width}x{geometry.height} are past this server's limit of "
