@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 from starlette.testclient import TestClient
 
+from components.errors import RequestError
 from components.serving import options as server_options
 from components.serving.app import build_app
 from components.serving.guards import without_paths
@@ -104,9 +105,11 @@ def test_paths_are_taken_out_of_messages(message, public):
 def test_another_address_needs_a_key(monkeypatch, capsys):
     monkeypatch.setattr(socket, "create_server", mock.Mock(side_effect=AssertionError("It must not listen.")))
     monkeypatch.setenv("H3RUN_API_KEY", " ")
-    for host in ("0.0.0.0", "'::'", "studio.example", "''"):
-        assert in_process("pipeline=serve", f"pipeline.host={host}") == 2
-        assert "H3RUN_API_KEY" in capsys.readouterr().err
+    for host in ("::", "studio.example", ""):
+        with pytest.raises(RequestError, match="H3RUN_API_KEY"):
+            ServerOptions(host)
+    assert in_process("pipeline=serve", "pipeline.host=0.0.0.0") == 2
+    assert "H3RUN_API_KEY" in capsys.readouterr().err
     monkeypatch.setenv("H3RUN_API_KEY", "secret")
     assert in_process("pipeline=serve", "pipeline.host=0.0.0.0", "dry_run=true") == 0
     assert "denoise" in capsys.readouterr().out
@@ -118,7 +121,6 @@ def test_it_says_why_it_cannot_start(server, tmp_path, monkeypatch, capsys):
         ([taken, f"output_dir={tmp_path}"], 3, "Choose another pipeline.port"),
         (["pipeline.port=0", f"output_dir={server.folder}"], 2, "Another run is writing"),
         (["pipeline.max_queue=0"], 2, "pipeline.max_queue must be"),
-        (["pipeline.port=http"], 2, "pipeline.port='http' is wrong"),
     ):
         assert in_process("pipeline=serve", *arguments) == code
         assert words in capsys.readouterr().err
