@@ -17,7 +17,7 @@ from components.h3.layout import Floats, Layout
 from components.h3.prompt import PromptTokens
 from components.h3.step_cache import ResidualReuse
 from components.hardware import Device, Holding
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,7 +11,8 @@ from components.files import atomic
 from components.h3.decoding import PIXEL_MEAN, PIXEL_STD
 from components.h3.geometry import Geometry
 from components.h3.layout import Floats
-from components.weights.formats.header import Part, read_header
+from components.weights.formats.header import read_header
+from components.weights.formats.parts import Part
 
 FORMAT_VERSION = "1"
 POSTERIOR_SEED = 42

@@ -21,7 +21,8 @@ from components.h3.geometry import MIN_FRAMES, Geometry
 from components.h3.layout import Layout, Slot
 from components.h3.tiles import box_order
 from components.hardware import Holding
-from components.weights.formats.header import Part, read_header
+from components.weights.formats.header import read_header
+from components.weights.formats.parts import Part
 
 TEXT_ROWS = 100
 DISTINCT_ROWS = 128  # of a generated matrix, which repeats them

@@ -41,7 +41,7 @@ from components.mlx_backend.text_encoder import (
     vision_config,
 )
 from components.tracking.memory import HostPeak, trim_host_memory
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 
 ROOT = Path(__file__).parents[2]
 FLOAT32, BFLOAT16 = Hardware("mlx", "cpu", "float32"), Hardware("mlx", "cpu", "bfloat16")

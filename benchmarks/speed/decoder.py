@@ -20,8 +20,9 @@ from components.h3.decoding import PIXEL_MEAN, PIXEL_STD, TILE_LATENTS, WINDOW_L
 from components.h3.geometry import Geometry
 from components.hardware import Hardware, Holding
 from components.torch_backend.backend import TorchBackend
-from components.weights.formats.header import Part, read_header
+from components.weights.formats.header import read_header
 from components.weights.formats.part_reader import read_weights
+from components.weights.formats.parts import Part
 
 CPU_CLIP = Geometry(448, 256, 56)
 Frames = NDArray[np.uint8]

@@ -15,7 +15,7 @@ from components.h3.config import Shape
 from components.h3.layout import Floats
 from components.mlx_backend.arrays import evaluated
 from components.mlx_backend.modules import eager, parameter_shapes, read_array, reading_config, require
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 
 
 class AudioDecoder(Module):

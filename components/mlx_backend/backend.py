@@ -26,7 +26,7 @@ from components.mlx_backend.transformer import Transformer
 from components.mlx_backend.trials import trials
 from components.mlx_backend.video_decoder import VideoDecoder
 from components.tracking.memory import host_memory_limit
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 
 METAL_CACHE_BYTES = 2 << 30  # enough for one evaluation to reuse the buffers of the one before
 CPU_CACHE_BYTES = 64 << 20

@@ -22,7 +22,7 @@ from components.mlx_backend.arrays import evaluated
 from components.mlx_backend.modules import eager, parameter_shapes, read_array, reading_config, require
 from components.mlx_backend.picture_encoder import load_encoder
 from components.mlx_backend.tiling import Tiling
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 
 
 def video_encoder(part: Part) -> Callable[[Floats], Floats]:

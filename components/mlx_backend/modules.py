@@ -14,9 +14,9 @@ from components.errors import RequestError
 from components.h3.config import Shape
 from components.mlx_backend.arrays import dtype_name, evaluated, from_torch
 from components.tracking.memory import trim_heap
-from components.weights.formats.header import Part
 from components.weights.formats.part_reader import read_weights
 from components.weights.formats.part_reader import require as require
+from components.weights.formats.parts import Part
 from components.weights.formats.reader import Sealed, read_tensor
 from components.weights.formats.stored_formats import AFFINE_GROUP, Affine, Piece
 

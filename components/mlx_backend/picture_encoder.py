@@ -14,7 +14,7 @@ from components.mlx_backend.arrays import evaluated
 from components.mlx_backend.modules import eager, load, reading_config
 from components.mlx_backend.tiling import Tiling
 from components.tracking.memory import trim_host_memory
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 
 
 def picture_encoder(part: Part) -> Callable[[Floats], Floats]:

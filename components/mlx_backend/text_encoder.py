@@ -19,8 +19,8 @@ from components.mlx_backend.arrays import evaluated, from_torch, to_torch
 from components.mlx_backend.layers import Layers
 from components.mlx_backend.modules import eager, load, read_array, reading_config, released_shapes, require
 from components.tracking.memory import trim_host_memory
-from components.weights.formats.header import Part
 from components.weights.formats.part_reader import read_rows
+from components.weights.formats.parts import Part
 
 EMBEDDINGS = "model.language_model.embed_tokens.weight"
 LAYERS = [f"model.language_model.layers.{index}." for index in range(TEXT_ENCODER_LAYERS)]

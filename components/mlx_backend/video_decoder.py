@@ -20,7 +20,7 @@ from components.mlx_backend.arrays import all_finite, dtype_name, evaluated, joi
 from components.mlx_backend.layers import Layers
 from components.mlx_backend.modules import load, reading_config, released_shapes, require
 from components.mlx_backend.tiling import Tiling, cross_fade
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 
 Rotary = tuple[mx.array, mx.array]
 

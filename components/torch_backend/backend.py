@@ -20,7 +20,7 @@ from components.torch_backend.operations import Findings, Operations
 from components.torch_backend.transformer import Transformer
 from components.torch_backend.trials import Trial, Trials
 from components.tracking.memory import host_memory_limit
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 
 
 class TorchBackend:

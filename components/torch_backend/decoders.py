@@ -23,7 +23,7 @@ from components.hardware import Holding
 from components.torch_backend.decoder_blocks import TILES_PER_BATCH, block_sizes, run_blocks
 from components.torch_backend.modules import LayerStack, load, without_weights
 from components.torch_backend.operations import OperationsFor
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 
 _BLOCK_KEYS = ("num_attention_heads", "attention_head_dim", "ffn_mult", "rope_dim_ratio", "norm_eps")
 _KEPT_IN_FLOAT32 = ("norm", "scale")

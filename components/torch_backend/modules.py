@@ -11,8 +11,8 @@ from torch import nn
 from components.backend import Weights
 from components.hardware import Holding
 from components.torch_backend.layers import Layers
-from components.weights.formats.header import Part
 from components.weights.formats.part_reader import DtypeOf, decode_weights, read_undecoded, read_weights, require
+from components.weights.formats.parts import Part
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -19,8 +19,8 @@ from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
 from components.hardware import Holding
 from components.torch_backend.attention.dense import without_cudnn
 from components.torch_backend.modules import LayerStack, load, without_weights
-from components.weights.formats.header import Part
 from components.weights.formats.part_reader import read_rows, read_weights
+from components.weights.formats.parts import Part
 
 TEXT = "model.language_model."
 TABLE = f"{TEXT}embed_tokens.weight"

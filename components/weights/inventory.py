@@ -13,13 +13,13 @@ from components.weights.adapters.adapter import Adapter
 from components.weights.adapters.files import open_adapter
 from components.weights.adapters.settings import AdapterLayer
 from components.weights.cache.digests import digests, file_digest
-from components.weights.cache.encoders import EncoderFormat, StoredEncoder
 from components.weights.cache.store import Cache
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 from components.weights.model import Model, ModelSettings, PartName, PartSource
 from components.weights.sources.location import Local, Location
 from components.weights.sources.transformer_source import TransformerSource
 from components.weights.sources.watch import states_at
+from components.weights.stored_encoder import EncoderFormat, StoredEncoder
 
 ADDRESS_KEYS = ("path", "transformer", "text_encoder", "vae", "audio_vae")  # of the `model` group
 _CONFIG_NAMES = (

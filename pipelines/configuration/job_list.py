@@ -49,7 +49,7 @@ def is_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
 
 def list_jobs(composer: Composer, overrides: Sequence[str]) -> list[Listed]:
     params = hydra_settings(composer, overrides).sweeper.get("params") or DictConfig({})
-    given = [protect(f"{key}={value}", multirun=True) for key, value in params.items_ex(resolve=False)]
+    given = [protect(f"{key!s}={value!s}", multirun=True) for key, value in params.items_ex(resolve=False)]
     overrides = [*(o for o in given if key_of(o) not in set(map(key_of, overrides))), *overrides]
     overrides = [o for o in overrides if not key_of(o).startswith("hydra") or key_of(o) == "hydra.searchpath"]
     path, top_level = _request_list(composer, overrides), [key for key in composer.keys([]) if "." not in key]

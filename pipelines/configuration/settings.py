@@ -19,10 +19,10 @@ from components.hardware import Hardware
 from components.request import RequestSettings
 from components.tracking.loggers import Logger
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.cache.encoders import BITS_PER_WEIGHT, EncoderFormat
 from components.weights.cache.store import Cache
 from components.weights.model import ModelSettings
 from components.weights.sources.tiny_decoder import TinyDecoder
+from components.weights.stored_encoder import BITS_PER_WEIGHT, EncoderFormat
 from pipelines.configuration.for_references import for_references
 from pipelines.configuration.overrides import GROUPS, flatten, key_of, readable
 from pipelines.configuration.stages import read_stages

@@ -13,8 +13,8 @@ from components.h3.tiles import count_video_tiles
 from components.machine import disks
 from components.weights.adapters.adapter import Adapter
 from components.weights.adapters.report import planned
-from components.weights.cache.encoders import BITS_PER_WEIGHT
 from components.weights.sources.tiny_decoder import ADDRESS, DOWNLOAD_BYTES
+from components.weights.stored_encoder import BITS_PER_WEIGHT
 from pipelines.configuration.stages import INPUTS
 from pipelines.graph import Graph
 from pipelines.planning.given import given_lines, reference_facts

@@ -19,7 +19,7 @@ from components.weights.cache.entry import cache_key
 from components.weights.cache.keys import keyed_reading
 from components.weights.cache.prompts import EncodedPrompt, cached_prompt
 from components.weights.cache.store import Cache
-from components.weights.formats.header import Part
+from components.weights.formats.parts import Part
 from components.weights.inventory import PartFiles, PromptFiles
 from pipelines.engine import Engine
 from pipelines.graph import Declared

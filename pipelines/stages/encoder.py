@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from components.backend import WeightFormat
 from components.errors import DamagedError
-from components.weights.cache.encoders import EncoderFormat
 from components.weights.inventory import PromptFiles, StoredPart
+from components.weights.stored_encoder import EncoderFormat
 from pipelines.log import Log
 from pipelines.stages.files import download
 

@@ -1,20 +1,17 @@
 """Reading and checking safetensors headers, without a tensor framework and without touching the weights."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from components.errors import RequestError, ResourceError
 from components.h3.config import Shape
-
-if TYPE_CHECKING:
-    from components.weights.formats.stored_formats import Piece
 
 MAX_HEADER_BYTES = 32 << 20
 ITEM_BYTES = {
@@ -51,14 +48,6 @@ class StoredTensor:
 class Header:
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Part:
-    """The text encoder or a VAE: its config, and the tensors that a run needs, under the released diffusers names."""
-
-    config: dict[str, Any]
-    tensors: "Mapping[str, StoredTensor | Piece]"  # a piece has to be decoded or reordered; `part_reader` reads both
 
 
 def read_header(path: Path) -> Header:

@@ -19,7 +19,8 @@ from components.weights.formats.decoded_rows import (
     pick_rows,
     read_decoded,
 )
-from components.weights.formats.header import FLOAT_DTYPES, Part, StoredTensor
+from components.weights.formats.header import FLOAT_DTYPES, StoredTensor
+from components.weights.formats.parts import Part
 from components.weights.formats.reader import DTYPES, read_tensor, read_tensors
 from components.weights.formats.stored_formats import NVFP4_TILE, Piece
 

@@ -1,8 +1,8 @@
 """What the files of the text encoder or of a VAE hold, worked out from their headers."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from components.errors import RequestError
 from components.h3.layout import Indices
 from components.weights.formats.declarations import WAY_OUT, declared_storage, flag
-from components.weights.formats.header import Header, Part, StoredTensor
+from components.weights.formats.header import Header, StoredTensor
 from components.weights.formats.names import RowMap
 from components.weights.formats.part_names import COMPONENTS, PARTS, PartName
 from components.weights.formats.stored_formats import Piece, Unfolded, Weight, check_metadata, find_weights
@@ -21,6 +21,14 @@ _STACKS = {  # where the config counts them
     r"decoder\.transformer_blocks\.(\d+)\.": ("decoder_num_layers",),
     r"model\.visual\.blocks\.(\d+)\.": ("vision_config", "depth"),
 }
+
+
+@dataclass(frozen=True)
+class Part:
+    """The text encoder or a VAE: its config, and the tensors that a run needs, under the released diffusers names."""
+
+    config: dict[str, Any]
+    tensors: Mapping[str, StoredTensor | Piece]  # a piece has to be decoded or reordered; `part_reader` reads both
 
 
 def belongs_to(part: PartName, key: str) -> bool:

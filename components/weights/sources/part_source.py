@@ -10,9 +10,9 @@ import numpy as np
 
 from components.files import read_json
 from components.weights.formats.declarations import json_object, not_understood
-from components.weights.formats.header import Header, Part, read_numbers
+from components.weights.formats.header import Header, read_numbers
 from components.weights.formats.part_names import PARTS, ComponentName, PartName
-from components.weights.formats.parts import GATE_FIRST, belongs_to, resolve_part
+from components.weights.formats.parts import GATE_FIRST, Part, belongs_to, resolve_part
 from components.weights.formats.stored_formats import Piece
 from components.weights.sources.library_configs import check_library_config, read_config
 from components.weights.sources.location import Location, required

@@ -9,7 +9,8 @@ from components.backend import Tick
 from components.errors import RequestError, ResourceError
 from components.files import atomic, sha256, user_path
 from components.h3.tiny_decoder import FIRST, STAGES, tensor_shapes
-from components.weights.formats.header import FLOAT_DTYPES, Part, read_header
+from components.weights.formats.header import FLOAT_DTYPES, read_header
+from components.weights.formats.parts import Part
 
 COMMIT = "62f7591f59dfbb4c3c02b7a621d180a9eeaba26c"
 ADDRESS = f"https://raw.githubusercontent.com/madebyollin/taehv/{COMMIT}/safetensors/taeh3.safetensors"

@@ -5,7 +5,8 @@ import pytest
 
 from components.hardware import Hardware
 from components.mlx_backend.backend import MlxBackend
-from components.weights.formats.header import Part, read_header
+from components.weights.formats.header import read_header
+from components.weights.formats.parts import Part
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import torch
 from components.h3.prompt import VisionTokens, assemble_prompt
 from components.hardware import Hardware, Holding
 from components.torch_backend.backend import TorchBackend
-from components.weights.formats.header import Part, read_header
+from components.weights.formats.header import read_header
+from components.weights.formats.parts import Part
 
 MINI = Path(__file__).parents[3] / "bundled" / "mini"
 BACKEND = TorchBackend(Hardware("torch", "cpu", "float32"))

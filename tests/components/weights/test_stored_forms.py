@@ -14,10 +14,10 @@ from components.weights.adapters.files import open_adapter
 from components.weights.adapters.settings import AdapterLayer
 from components.weights.formats import part_reader
 from components.weights.formats.declarations import Declared
-from components.weights.formats.header import Part, read_header
+from components.weights.formats.header import read_header
 from components.weights.formats.names import RowMap
 from components.weights.formats.part_names import PARTS
-from components.weights.formats.parts import belongs_to
+from components.weights.formats.parts import Part, belongs_to
 from components.weights.formats.stored_formats import Piece, find_weights
 from components.weights.sources.location import Local
 from components.weights.sources.part_source import open_part
@@ -102,6 +102,7 @@ def kinds(base_model):
         "vision": encoder,
         "picture_encoder": own("vae"),
         "video_decoder": vae,
+        "audio_encoder": (comfy_audio_vae(*own("audio_vae")), own("audio_vae")[1]),
         "audio_decoder": (comfy_audio_vae(*own("audio_vae")), own("audio_vae")[1]),
     }
 

@@ -18,8 +18,9 @@ from components.weights.cache.digests import digests
 from components.weights.cache.entry import Entry, Note, cache_key
 from components.weights.cache.keys import hub_addresses
 from components.weights.cache.store import hub_identity
-from components.weights.formats.header import Part, StoredTensor
+from components.weights.formats.header import StoredTensor
 from components.weights.formats.names import RowMap
+from components.weights.formats.parts import Part
 from components.weights.formats.stored_formats import AFFINE_GROUP, Affine, Piece, Scaled
 from components.weights.model import Model, PartName, PartSource
 from components.weights.sources.location import Location
