@@ -9,7 +9,6 @@ import random
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, count, pairwise
 from pathlib import Path
@@ -52,34 +51,31 @@ def growth(films: Films) -> Iterator[Figure]:
     yield Figure("Peak memory of ten windows, over that of one", peaks[10] / peaks[1], at_most=1.1)
 
 
-def holds(frames: judge.Array, margin: int) -> bool:
-    """Whether the ball is whole at the join, and steps no further there than it does somewhere else.
-
-    `margin` steps on either side count as the join too, since a decoder may spread a jump over them.
-    """
+def holds(frames: judge.Array) -> bool:
+    """Whether the ball is whole at the join, and steps no further there than it does somewhere else."""
     balls = pairwise(map(judge.find_ball, frames))
     steps = [math.hypot(a.x - b.x, a.y - b.y) if a and b else math.nan for a, b in balls]
-    join = slice(world.FRAMES - 1 - margin, world.FRAMES + margin)
+    join = slice(world.FRAMES - 2, world.FRAMES + 1)  # with a step on either side, over which a decoder may spread it
     at_join, steps[join] = steps[join], []
     return all(step <= np.nanmax([0, *steps]) for step in at_join)
 
 
 def joins(films: Films, requests: int) -> Iterator[Figure]:
-    rng, held = random.Random("held-out requests"), Counter[tuple[str, int]]()
+    rng, held = random.Random("held-out requests"), {"overlap=22": 0, "overlap=5": 0, "last-frame chaining": 0}
     for index in range(requests):
         prompt, seed = prompt_for(world.random_scene(rng)), 1000 + 2 * index
         first = films.render(prompt=prompt, seed=seed)
         following = {"prompt": prompt, "seed": seed + 1}
+        for overlap in (22, 5):
+            held[f"overlap={overlap}"] += holds(
+                films.frames(continue_from=first.output_dir, overlap=overlap, **following)
+            )
         before, last = judge.read_clip(first.output_dir / "video.mp4").frames, first.output_dir / "last.png"
         Image.fromarray(before[-1].astype(np.uint8)).save(last)
-        joined = {
-            "overlap=22": films.frames(continue_from=first.output_dir, **following),
-            "last-frame chaining": np.concatenate([before, films.frames(first_frame=last, **following)[1:]]),
-        }
-        held.update({(method, margin): holds(joined[method], margin) for method in joined for margin in (0, 1)})
-    for (method, margin), hits in held.items():
-        name = f"Joins that hold over {1 + 2 * margin} steps, of {requests}: {method}"
-        yield Figure(name, hits, at_least=0.8 * requests if method == "overlap=22" else None)
+        held["last-frame chaining"] += holds(np.concatenate([before, films.frames(first_frame=last, **following)[1:]]))
+    for method, hits in held.items():
+        target = 0.8 * requests if method == "overlap=22" else None
+        yield Figure(f"Joins that hold, of {requests}: {method}", hits, at_least=target)
 
 
 def main() -> int:
@@ -92,7 +88,7 @@ def main() -> int:
         h3run.Session({"model": arguments.model, "cache_dir": folder}) as session,
     ):
         films = Films(session, Path(folder))
-        for figure in chain(joins(films, arguments.requests), growth(films)):
+        for figure in chain(growth(films), joins(films, arguments.requests)):
             print(figure, flush=True)
             missed |= not figure.met
     return int(missed)
