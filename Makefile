@@ -13,7 +13,7 @@ serve: .venv/.serve
 	$(BIN)/python run.py pipeline=serve $(ARGS)
 
 test: .venv/.dev
-	$(if $(OPENBLAS),LD_PRELOAD=$(OPENBLAS)) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(if $(OPENBLAS),LD_PRELOAD=$(OPENBLAS)) OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

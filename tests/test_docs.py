@@ -15,7 +15,7 @@ from tests.support.released import released_file
 from tests.support.runs import ROOT, picture
 
 PAGES = [ROOT / "README.md", ROOT / "bundled/README.md", *sorted(ROOT.glob("docs/*.md"))]
-ABSENT_HARDWARE = re.compile(r"hardware=(h100|h200|cuda|apple_silicon)")
+ABSENT_HARDWARE = re.compile(r"hardware=(h100|h200|cuda|apple_silicon)|hydra/launcher")  # test_sweeps has workers
 # CI itself runs the first kind. The rest are measurements and training, which are run by hand.
 RUN_ELSEWHERE = re.compile(r"make |git clone|cd |source |pip install|(\w+=\S+ )*python -m (pytest|benchmarks|tools)")
 

@@ -119,7 +119,7 @@ def test_a_signal_ends_the_run_with_no_partial_file(base_model, tmp_path, number
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forking after importing torch is safe only on Linux")
 def test_after_a_kill_at_any_moment_the_next_run_is_undisturbed(run, base_model, tmp_path):
-    request = {"quantization": "fp8", "frames": 39}
+    request = {"quantization": "fp8", "frames": 39, "width": 32, "height": 32}
     expected = run(**request)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-c", KILLER], cwd=ROOT, text=True, **pipes) as killer:

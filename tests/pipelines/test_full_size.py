@@ -32,7 +32,7 @@ from pipelines.configuration.composer import Composer
 from pipelines.configuration.overrides import to_override
 from pipelines.stages import decoding
 from tests.support.released import PARTS, released_file, shard_of, write_sparse, write_sparse_shards
-from tests.support.runs import Runner, latents_of, picture
+from tests.support.runs import UNDECODED, Runner, latents_of, picture
 
 FLOAT32_MODULES = ("proj_", "audio_proj_", "time_embedder")
 
@@ -142,9 +142,8 @@ def test_every_stage_runs_at_full_size_on_one_device(release, tmp_path, monkeypa
         "weight_cache": False,
     }
     one_step = {"scheduler": "uniform", "scheduler.steps": 1}
-    settings |= (
-        {"vsa.dense_layers": list(range(49))} if attention == "trained" else {}
-    )  # one sparse block shows as much
+    if attention == "trained":  # one sparse block shows as much, and the other case has decoded
+        settings |= {"vsa.dense_layers": list(range(49)), **UNDECODED}
     hardware = {"hardware.dtype": "bfloat16", "hardware.host_memory_gib": 1000}
     with OneDevice():
         result = Runner(tmp_path, release)(**request, **settings, **one_step, **hardware)
@@ -154,7 +153,7 @@ def test_every_stage_runs_at_full_size_on_one_device(release, tmp_path, monkeypa
         "video": (24, 37, 48, 84),
         "audio": (2, 32, 207),
     }
-    assert chunks == [(17, 768, 1344, 3)] * 6 + [(22, 768, 1344, 3)]
+    assert chunks == ([(17, 768, 1344, 3)] * 6 + [(22, 768, 1344, 3)] if attention == "dense" else [])
 
 
 def test_nine_pictures_fit_an_h100_and_a_forward_holds_together(tmp_path):

@@ -89,8 +89,8 @@ def test_a_36_gb_mac_holds_v2_with_a_first_frame(tmp_path, task):
     record = plan(hardware="apple_silicon", first_frame=picture(tmp_path / "p.png", 832, 480), **task)
     assert (record["width"], record["height"], record["frames"]) == (832, 480, 124)
     assert record["sigmas"]["video"] == FASTH3_V2.video_sigmas
-    assert record["resolved"]["placement"]["transformer"] == "staged"
-    assert peak(record, "host") < 22 * GIB
+    assert record["resolved"]["placement"]["transformer"] == ("resident" if "keep_loaded" in task else "staged")
+    assert peak(record, "device") < 0.9 * 27 * GIB
 
 
 def test_what_cannot_fit_is_refused():

@@ -19,6 +19,7 @@ from pipelines import command_line
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"prompt": "A cat, <d>hi</d>", "width": 96, "height": 64, "frames": 22, "seed": 7}
+UNDECODED = {"pipeline.stages.decode_audio": None, "pipeline.stages.decode_video": None}
 BACKENDS = ["cpu", "mlx_cpu"]
 
 
@@ -41,7 +42,8 @@ class Runner:
         return h3run.render(settings=self.settings(**changes))
 
     def latents(self, **changes):
-        return latents_of(self(**changes))
+        """A local model's are not decoded, which would take most of the time."""
+        return latents_of(self(**(UNDECODED if isinstance(self.model, Path) else {}) | changes))
 
     def refusal(self, kind="request", **changes):
         settings = self.settings(**changes)

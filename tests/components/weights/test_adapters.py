@@ -12,7 +12,7 @@ from tests.support.dialects import (
     save_adapter,
     write_dialect,
 )
-from tests.support.runs import BACKENDS, SMALL, distance, distance_from_clip, identical, latents_of
+from tests.support.runs import BACKENDS, SMALL, UNDECODED, distance, distance_from_clip, identical, latents_of
 
 QUANTIZATIONS = [("cpu", "none"), ("cpu", "fp8"), ("mlx_cpu", "int8"), ("mlx_cpu", "int6"), ("mlx_cpu", "int4")]
 RIGHT_IN_DIFFUSERS = [
@@ -45,7 +45,7 @@ def lora(path, **settings):
 @pytest.mark.parametrize("dialect", dialects({}))
 def test_one_update_in_every_dialect(run, base_model, weights, expected, tmp_path, dialect):
     file = write_dialect(tmp_path / "adapter", dialect, random_pairs(weights))
-    result = run(**lora(file.parent if dialect.startswith("peft") else file))
+    result = run(**lora(file.parent if dialect.startswith("peft") else file), **UNDECODED)
     assert distance_from_clip(latents_of(result), expected) < 1e-4
     count = len(dialects(random_pairs(weights))[dialect][0])
     assert any(f"{count} of {count} tensors applied" in note and " from " in note for note in result.record["notes"])

@@ -72,8 +72,7 @@ def test_damage_is_noticed_listed_and_mended(fp8, tmp_path, damage):
 
 def test_any_damaged_byte_of_any_cache_file_leaves_the_result_that_of_a_cold_run(run, lora, tmp_path):
     cache, whole, draw = tmp_path / "cache", tmp_path / "whole", random.Random(0)
-    stages = {f"pipeline.stages.{name}": None for name in ("decode_audio", "decode_video")}
-    settings = {"quantization": "fp8", "adapter": "lora", "adapter__path": lora(), "model__steps": 1, **TINY, **stages}
+    settings = {"quantization": "fp8", "adapter": "lora", "adapter__path": lora(), "model__steps": 1, **TINY}
     cold = run.latents(**settings)
     shutil.copytree(cache, whole)
     files = sorted(file.relative_to(whole) for file in whole.glob("*/[!.]*/*"))
