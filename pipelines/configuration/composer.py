@@ -58,7 +58,8 @@ class Composer:
         self.composed = lru_cache(maxsize=256)(self._composed)
 
     def options(self, group: str) -> list[str]:
-        return self.loader.get_group_options(group, config_name=CONFIG_NAME, overrides=self._search_path)
+        config_name = CONFIG_NAME if self._search_path else None  # with a name, Hydra parses that file for each group
+        return self.loader.get_group_options(group, config_name=config_name, overrides=self._search_path)
 
     def settings(self, overrides: Sequence[str]) -> Settings:
         try:
