@@ -43,6 +43,8 @@ def hydra_settings(composer: Composer, overrides: Sequence[str]) -> DictConfig:
 
 def is_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
     """Without `-m`."""
+    if not {"experiment", "hydra.mode", "requests"} & set(map(key_of, overrides)):
+        return False  # which spares an ordinary command a second composition
     composed = composer.composed(tuple(o for o in overrides if key_of(o) in ("experiment", "hydra.mode")))
     return composed.hydra.mode == RunMode.MULTIRUN or _request_list(composer, overrides) is not None
 
