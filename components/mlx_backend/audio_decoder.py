@@ -40,13 +40,16 @@ class AudioDecoder(Module):
         return shapes
 
 
-def audio_decoder(part: Part) -> Callable[[Floats], Floats]:
-    with reading_config("audio VAE"):
-        model = AudioDecoder(part.config)
-    shapes = model.released_shapes()
+def load_audio_weights(model: Module, part: Part, shapes: dict[str, Shape]) -> None:
     require(part, shapes)
     weights = MiniMaxH3AudioVAE.sanitize({name: read_array(part, name, mx.float32) for name in shapes})
     model.load_weights([(name, evaluated(weight)) for name, weight in weights.items()])
+
+
+def audio_decoder(part: Part) -> Callable[[Floats], Floats]:
+    with reading_config("audio VAE"):
+        model = AudioDecoder(part.config)
+    load_audio_weights(model, part, model.released_shapes())
     for block in model.decoder.resblocks:
         block["activations"] = list(map(eager, block.activations))  # each unfolds its input twelvefold
     return lambda latents: np.stack([np.array(model(mx.array(channel))) for channel in latents])

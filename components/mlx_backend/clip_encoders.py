@@ -11,7 +11,6 @@ from mlx_vlm.models.minimax_h3.audio_vae import (
     MiniMaxH3AudioAttnProjection,
     MiniMaxH3AudioConv1d,
     MiniMaxH3AudioEncoder,
-    MiniMaxH3AudioVAE,
 )
 from mlx_vlm.models.minimax_h3.config import MiniMaxH3AudioVAEConfig
 
@@ -19,7 +18,8 @@ from components.h3.config import Shape
 from components.h3.geometry import PIXELS_PER_LATENT
 from components.h3.layout import Floats
 from components.mlx_backend.arrays import evaluated
-from components.mlx_backend.modules import eager, parameter_shapes, read_array, reading_config, require
+from components.mlx_backend.audio_decoder import load_audio_weights
+from components.mlx_backend.modules import eager, parameter_shapes, reading_config
 from components.mlx_backend.picture_encoder import load_encoder
 from components.mlx_backend.tiling import Tiling
 from components.weights.formats.parts import Part
@@ -62,10 +62,7 @@ class AudioEncoder(Module):
 def audio_encoder(part: Part) -> Callable[[Floats], Floats]:
     with reading_config("audio VAE"):
         model = AudioEncoder(part.config)
-    shapes = model.released_shapes()
-    require(part, shapes)
-    weights = MiniMaxH3AudioVAE.sanitize({name: read_array(part, name, mx.float32) for name in shapes})
-    model.load_weights([(name, evaluated(weight)) for name, weight in weights.items()])
+    load_audio_weights(model, part, model.released_shapes())
     stack: Any = model.encoder
     stack["block"] = list(map(eager, stack.block))
     return lambda samples: np.stack([np.array(model(mx.array(channel))) for channel in samples])
