@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 from pipelines import command_line
-from pipelines.configuration.composer import Composer
+from pipelines.configuration import composer
 from pipelines.configuration.overrides import GROUPS
+from pipelines.configuration.settings import read_settings
 from tests.support.released import released_file
 from tests.support.runs import ROOT, picture
 
@@ -30,12 +31,20 @@ def commands(page):
     return [line for line in lines if line and not line.startswith("#") and not RUN_ELSEWHERE.match(line)]
 
 
+def on_a_smaller_canvas(tree, *rest):
+    """The bundled models' default, that is. test_bundled_quality.py and the install check render at their own."""
+    if (tree["model"]["width"], tree["model"]["height"]) == (160, 160):
+        tree["model"] |= {"width": 64, "height": 64}
+    return read_settings(tree, *rest)
+
+
 @pytest.fixture
 def as_a_user(tmp_path, monkeypatch):
     """Runs a command in a folder with the files that the pages mention. One for absent hardware is planned only."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))  # a sweep extends it
     monkeypatch.setattr(command_line, "cancel_on_signals", lambda last_words: None)
+    monkeypatch.setattr(composer, "read_settings", on_a_smaller_canvas)
     Path("bundled").mkdir()
     Path("bundled/sample.png").symlink_to(ROOT / "bundled/sample.png")
     header, *_, last = (ROOT / "bundled/requests.csv").read_text().splitlines()  # one row, to keep the suite short
@@ -79,11 +88,11 @@ def test_help_fits_two_screens_and_its_commands_work(as_a_user, capsys):
 
 
 def test_the_reference_lists_every_option_key_and_result_field(run, tmp_path):
-    composer, text = Composer(), (ROOT / "docs/reference.md").read_text()
+    own, text = composer.Composer(), (ROOT / "docs/reference.md").read_text()
     names = set(run(first_frame=picture(tmp_path / "p.png"), reference=True, repeats=2).record)
     for group in set(GROUPS) - {"experiment"}:
-        for option in composer.options(group):
-            names |= {option, *(".".join(key.split(".")[:2]) for key in composer.keys([f"{group}={option}"]))}
+        for option in own.options(group):
+            names |= {option, *(".".join(key.split(".")[:2]) for key in own.keys([f"{group}={option}"]))}
     assert {name for name in names if f"`{name}`" not in text} == set()
 
 

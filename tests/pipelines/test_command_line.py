@@ -2,46 +2,58 @@
 
 import ctypes.util
 import json
+import os
+import select
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 from tests.support.runs import ROOT, SMALL, command, identical, latents_of, result_of
 
+# Runs the command in a child for each line of input, after the code that the line gives. A first render pays for the
+# imports once, but only on Linux, since forking after importing torch is safe nowhere else.
+FORKER = """
+import gc, json, os, sys, run
+from pipelines import command_line
+replies, sys.stdout = sys.stdout, sys.stderr
+if sys.platform == "linux":
+    handle_signals, command_line.cancel_on_signals = command_line.cancel_on_signals, lambda last_words: None
+    assert run.main() == 0
+    command_line.cancel_on_signals = handle_signals
+    gc.freeze()
+for line in sys.stdin:
+    code, sys.argv[1:], output = json.loads(line)
+    if not (child := os.fork()):
+        sys.stdout = open(output, "w")
+        exec(code)
+        sys.exit(run.main())
+    print(child, file=replies, flush=True)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=replies, flush=True)
+"""
 STALL = """
-import os, pathlib, time
-def stall(marker, wait_in_native_code):
-    pathlib.Path(marker).touch()
-    if wait_in_native_code:
-        import hashlib
+import hashlib, pathlib, time
+from components.torch_backend.decoders import VideoDecoder
+def decode(*args, real=VideoDecoder.decode):
+    yield next(real(*args))
+    time.sleep(0.5)
+    pathlib.Path({marker!r}).touch()
+    if {in_native_code}:
         hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
     time.sleep(600)
+VideoDecoder.decode = decode
 """
-# Runs the command once the libraries are imported, in a child for each line of input. A child kills itself at the
-# given call of the given function, which places the kill far more exactly than a timer could.
-KILLER = """
-import importlib, json, os, signal, sys
-import components.torch_backend.decoders, components.torch_backend.text_encoder, components.tokenizer
-from pipelines.command_line import Command
-for line in sys.stdin:
-    (module, name, fatal_call), argv = json.loads(line)
-    if child := os.fork():
-        print(os.waitpid(child, 0)[1], flush=True)
-        continue
-    owner, calls = importlib.import_module(module), []
-    for attribute in name.split(".")[:-1]:
-        owner = getattr(owner, attribute)
-    def fatal(*args, real=getattr(owner, name.split(".")[-1]), **kwargs):
-        calls.append(1)
-        if len(calls) == fatal_call:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return real(*args, **kwargs)
-    setattr(owner, name.split(".")[-1], fatal)
-    sys.stdout = sys.stderr
-    os._exit(Command(argv).run())
+# The process kills itself at the given call of the given function, which is far more exact than a timer.
+KILL = """
+import signal, {0}
+calls = []
+def fatal(*args, real={0}.{1}, **kwargs):
+    calls.append(1)
+    if len(calls) == {2}:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return real(*args, **kwargs)
+{0}.{1} = fatal
 """
 MOMENTS = [
     ("pathlib", "Path.replace", 2),  # part of the saved config
@@ -60,6 +72,37 @@ MOMENTS = [
 def arguments(model, folder, **changes):
     settings = {**SMALL, "model.path": model, "model.steps": 2, "output_dir": folder} | changes
     return [f"{key}={value}" for key, value in settings.items()]
+
+
+class Forker:
+    def __init__(self, process, output):
+        self.process, self.output = process, output
+
+    def start(self, code, argv):
+        """Returns the child's process id."""
+        self.process.stdin.write(json.dumps([code, argv, str(self.output)]).encode() + b"\n")
+        return int(self.process.stdout.readline())
+
+    def has_ended(self, within):
+        return bool(select.select([self.process.stdout], [], [], within)[0])
+
+    def exit_code(self):
+        assert self.has_ended(within=120)
+        return int(self.process.stdout.readline())
+
+
+@pytest.fixture(scope="module")
+def forker(base_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("forker")
+    first = arguments(base_model, folder / "run", cache_dir=folder / "cache", quantization="fp8", progress="none")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "bufsize": 0}
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}  # OpenMP's threads do not survive a fork
+    argv = [sys.executable, "-c", FORKER, *first]
+    with subprocess.Popen(argv, cwd=ROOT, env=one_thread, start_new_session=True, **pipes) as process:
+        try:
+            yield Forker(process, folder / "output")
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)  # the group that this fixture started
 
 
 def test_json_progress_and_no_library_noise(base_model, tmp_path):
@@ -95,44 +138,29 @@ def test_an_absent_gpu_is_named_before_any_download(tmp_path):
 
 
 @pytest.mark.parametrize(("number", "native"), [(signal.SIGINT, False), (signal.SIGTERM, True)])
-def test_a_signal_ends_the_run_with_no_partial_file(base_model, tmp_path, number, native):
+def test_a_signal_ends_the_run_with_no_partial_file(forker, base_model, tmp_path, number, native):
     marker, folder = tmp_path / "stalled", tmp_path / "run"
-    script = STALL + (
-        "import sys, run\nfrom components.torch_backend.decoders import VideoDecoder as D\n"
-        "def decode(*args, real=D.decode):\n"
-        f"    yield next(real(*args)); time.sleep(0.5); stall({str(marker)!r}, {native})\n"
-        "D.decode = decode; sys.exit(run.main())"
-    )
-    argv = [sys.executable, "-c", script, *arguments(base_model, folder, frames=39, progress="json")]
-    with subprocess.Popen(argv, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        try:
-            while not marker.exists() and process.poll() is None:
-                time.sleep(0.1)
-            process.send_signal(number)
-            output, _ = process.communicate(timeout=120)
-        finally:
-            process.kill()
-    assert process.returncode == 128 + number
+    argv = arguments(base_model, folder, frames=39, progress="json", cache_dir=tmp_path / "cache")
+    child = forker.start(STALL.format(marker=str(marker), in_native_code=native), argv)
+    while not marker.exists():
+        assert not forker.has_ended(within=0.1), forker.exit_code()
+    os.kill(child, number)
+    assert forker.exit_code() == 128 + number
+    output = forker.output.read_text()
     assert json.loads(output)["error"]["kind"] == result_of(folder)["error"]["kind"] == "cancelled"
     assert {file.name for file in folder.iterdir()} == {".hydra", "latents.safetensors", "result.json"}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forking after importing torch is safe only on Linux")
-def test_after_a_kill_at_any_moment_the_next_run_is_undisturbed(run, base_model, tmp_path):
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each of the ten children would import the libraries")
+def test_after_a_kill_at_any_moment_the_next_run_is_undisturbed(forker, run, base_model, tmp_path):
     request = {"quantization": "fp8", "frames": 39, "width": 32, "height": 32}
     expected = run(**request)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-c", KILLER], cwd=ROOT, text=True, **pipes) as killer:
-        for index, moment in enumerate(MOMENTS):
-            folder, cache = tmp_path / f"run{index}", tmp_path / f"cache{index}"
-            print(
-                json.dumps([moment, arguments(base_model, folder, cache_dir=cache, **request)]),
-                file=killer.stdin,
-                flush=True,
-            )
-            assert int(killer.stdout.readline()) == signal.SIGKILL, moment
-            assert (folder / "video.mp4").exists() == (moment == MOMENTS[-1])
-            again = run(output_dir=folder, cache_dir=cache, **request)
-            assert identical(latents_of(again), latents_of(expected)), moment
-            assert again.video_path.read_bytes() == expected.video_path.read_bytes()
-            assert [*folder.rglob("*.partial"), *cache.rglob("*.partial")] == [], moment
+    for index, moment in enumerate(MOMENTS):
+        folder, cache = tmp_path / f"run{index}", tmp_path / f"cache{index}"
+        forker.start(KILL.format(*moment), arguments(base_model, folder, cache_dir=cache, **request))
+        assert forker.exit_code() == -signal.SIGKILL, moment
+        assert (folder / "video.mp4").exists() == (moment == MOMENTS[-1])
+        again = run(output_dir=folder, cache_dir=cache, **request)
+        assert identical(latents_of(again), latents_of(expected)), moment
+        assert again.video_path.read_bytes() == expected.video_path.read_bytes()
+        assert [*folder.rglob("*.partial"), *cache.rglob("*.partial")] == [], moment

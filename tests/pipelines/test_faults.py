@@ -21,7 +21,7 @@ from components.weights.formats import tensor_files
 from pipelines import run_folder
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs
-from tests.support.runs import Runner, identical, in_process, latents_of, picture, result_of
+from tests.support.runs import UNDECODED, Runner, identical, in_process, latents_of, picture, result_of
 
 
 def follow_advice(message):
@@ -31,6 +31,7 @@ def follow_advice(message):
     return result_of(Path(next(word for word in words if word.startswith("output_dir=")).partition("=")[2]))
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_a_decoder_that_runs_out_of_memory(run, tmp_path, monkeypatch):
     request, folder = {"first_frame": picture(tmp_path / "first.png"), "frames": 39}, tmp_path / "it's a run"
     undisturbed = run(**request)
@@ -50,6 +51,7 @@ def test_a_decoder_that_runs_out_of_memory(run, tmp_path, monkeypatch):
     assert "denoise" in finished["seconds"]
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_a_disk_that_fills_up_during_denoising(run, tmp_path, monkeypatch):
     folder = tmp_path / "full"
 
@@ -74,6 +76,7 @@ def test_the_output_folder_is_checked_first(run, tmp_path, monkeypatch):
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_finished_runs_and_other_peoples_files_are_never_overwritten(run, tmp_path):
     folder = run().output_dir
     (tmp_path / "mine").mkdir()
@@ -90,6 +93,7 @@ def test_finished_runs_and_other_peoples_files_are_never_overwritten(run, tmp_pa
 
 
 @pytest.mark.parametrize("stream", ["video", "audio"])
+@pytest.mark.usefixtures("known_prompts")
 def test_inf_stops_the_run_at_its_step(run, monkeypatch, stream):
     steps = []
 
@@ -103,6 +107,7 @@ def test_inf_stops_the_run_at_its_step(run, monkeypatch, stream):
     assert steps == [0, 1]
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_nan_in_the_sound_keeps_the_picture_and_the_latents(run, tmp_path, monkeypatch):
     def spoil(*arguments, real=decoders.AudioDecoder.__call__):
         waveform = real(*arguments)
@@ -179,9 +184,11 @@ def test_a_moved_run_replays_to_the_same_latents(run, base_model, tmp_path, monk
 
 def test_prompts_of_1_to_17_tokens_run_under_fp8(run):
     settings = {"quantization": "fp8", "width": 32, "height": 32, "scheduler.steps": 1, "keep_loaded": True}
+    settings |= UNDECODED
     assert [run(prompt="x" * count, **settings).record["rows"] - 81 for count in range(1, 18)] == list(range(1, 18))
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_render_leaves_its_caller_alone(run, capfd):
     def state():
         return (

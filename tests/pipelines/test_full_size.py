@@ -9,7 +9,6 @@ import pytest
 import torch
 from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio, MiniMaxH3Transformer3DModel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
 import h3run
@@ -81,27 +80,48 @@ def test_the_catalog_is_the_release(release, tmp_path):
     assert [file.name for file in model.part("vision").files] == ["model-00014-of-00014.safetensors"]
 
 
+def described(value, tensors):
+    """All that an operation on meta tensors can depend on. Collects the tensors on the way."""
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return value.shape, value.stride(), value.dtype, value.device
+    if isinstance(value, list | tuple):
+        return tuple(described(item, tensors) for item in value)
+    return type(value), value
+
+
 class OneDevice(TorchDispatchMode):
     """Rejects an operation on tensors of two devices, as CUDA would, and reads zeros back from the meta device."""
 
+    def __init__(self):
+        super().__init__()
+        self.answers = {}  # PyTorch checks and works out shapes in Python, and every layer asks it the same questions
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+        kwargs, tensors = kwargs or {}, []
         if function.overloadpacket in (torch.ops.aten.to, torch.ops.aten.item, torch.ops.aten.is_nonzero):
             with self:  # inference mode leaves these whole
                 return function.decompose(*args, **kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        question = function, described((args, *kwargs.items()), tensors)
+        if question in self.answers:
+            return self.answers[question](tensors)
         assert len({tensor.device for tensor in tensors if tensor.ndim}) <= 1, f"{function} mixes devices"
-        if tensors and tensors[0].is_meta:
-            if function is torch.ops.aten._local_scalar_dense.default:
-                return True if tensors[0].dtype == torch.bool else 1.0
-            if function is torch.ops.aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
-                dtype = kwargs.get("dtype") or tensors[0].dtype  # untouched pages of zeros take no memory
-                return (
-                    torch.from_numpy(np.zeros(tensors[0].numel() * dtype.itemsize, np.uint8))
-                    .view(dtype)
-                    .view(tensors[0].shape)
-                )
-        return function(*args, **kwargs)
+        if not tensors or not tensors[0].is_meta:
+            return function(*args, **kwargs)
+        if function is torch.ops.aten._local_scalar_dense.default:
+            return True if tensors[0].dtype == torch.bool else 1.0
+        if function is torch.ops.aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+            dtype = kwargs.get("dtype") or tensors[0].dtype  # untouched pages of zeros take no memory
+            zeros = np.zeros(tensors[0].numel() * dtype.itemsize, np.uint8)
+            return torch.from_numpy(zeros).view(dtype).view(tensors[0].shape)
+        answer = function(*args, **kwargs)
+        if isinstance(answer, torch.Tensor) and answer.is_meta:
+            if function._schema.returns[0].alias_info is None:
+                size, stride, dtype, device = described(answer, [])
+                self.answers[question] = lambda _: torch.empty_strided(size, stride, dtype=dtype, device=device)
+            elif answer is tensors[0] and described((args, *kwargs.items()), []) == question[1]:
+                self.answers[question] = lambda tensors: tensors[0]
+        return answer
 
 
 class MetaBackend(TorchBackend):

@@ -30,6 +30,7 @@ from tests.support.footage import chirps, write_sound, write_video
 from tests.support.runs import (
     BACKENDS,
     SMALL,
+    UNDECODED,
     Runner,
     distance,
     distance_from_clip,
@@ -127,7 +128,7 @@ def test_references_match_diffusers(run, pipeline, files, monkeypatch, names):
     request = REQUEST if "silent" in names else SMALL  # the longer clip reads 30 frames of the video, and encodes 22
     expected = oracle.generate(pipeline, request, references=[for_diffusers(path) for path in paths])
     for hardware in BACKENDS:
-        result = run(hardware=hardware, references=paths, **request, **EDGES)
+        result = run(hardware=hardware, references=paths, **request, **EDGES, **UNDECODED)
         assert distance_from_clip(latents_of(result), expected) < TOLERANCE
         assert not any("Ref2VA" in warning for warning in result.record["warnings"])
     if "silent" in names:
@@ -141,7 +142,7 @@ def test_references_on_a_student_warn_and_lie_in_vsas_dense_prefix(run_student, 
     oracle.install_vsa(pipeline, transformer_tensors(student_model), request | {"given_rows": rows}, 0.8)
     references = [for_diffusers(files.video)]
     expected = oracle.generate(pipeline, request, shifts=(10, 3), rungs=V2_RUNGS, references=references)
-    result = run_student(references=[files.video], **request, **EDGES)
+    result = run_student(references=[files.video], **request, **EDGES, **UNDECODED)
     assert distance_from_clip(latents_of(result), expected) < TOLERANCE
     assert any("Ref2VA" in warning for warning in result.record["warnings"])
 

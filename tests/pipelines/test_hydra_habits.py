@@ -1,6 +1,7 @@
 """What a user of Hydra, or of another runner, types without thinking."""
 
 import json
+import logging
 import resource
 
 import pytest
@@ -14,6 +15,8 @@ from pipelines.configuration.arguments import parse_arguments
 from pipelines.configuration.composer import Composer
 from pipelines.configuration.job_list import is_sweep, list_jobs
 from tests.support.runs import ROOT, command, in_process, picture
+
+pytestmark = pytest.mark.usefixtures("known_prompts")
 
 
 def jobs(*words):
@@ -75,6 +78,14 @@ def test_added_keys_and_search_paths(experiment, tmp_path):
     assert settings(f"hydra.searchpath=[file://{tmp_path / 'conf'}]", "experiment=mine").request.seed == 4
 
 
+@pytest.fixture
+def logging_restored(caplog, monkeypatch):
+    """`--info` leaves debug messages going to this test's output, and each would raise once that is closed."""
+    caplog.set_level(logging.root.level)
+    monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))
+
+
+@pytest.mark.usefixtures("logging_restored")
 def test_hydras_flags(capfd):
     def printed(*words):
         assert in_process(*words) == 0

@@ -17,6 +17,7 @@ from tests.support.dialects import plain_lora, random_pairs
 from tests.support.runs import BACKENDS, ROOT, identical, in_process, latents_of, result_of
 from tests.support.tiny_decoder import plain_tiny_decode, write_tiny_decoder
 
+pytestmark = pytest.mark.usefixtures("known_prompts")
 TINY = {"width": 32, "height": 32}
 PREDICTORS = {"cpu": torch_transformer.Predictor, "mlx_cpu": mlx_transformer.Predictor}
 MAC = (

@@ -9,8 +9,9 @@ from pipelines.stages import decoding
 from tests.support import oracle
 from tests.support.checkpoints import V2_RUNGS, transformer_tensors
 from tests.support.dialects import merged, plain_lora, random_pairs, write_dialect
-from tests.support.runs import BACKENDS, SMALL, distance_from_clip, latents_of, picture, relative
+from tests.support.runs import BACKENDS, SMALL, UNDECODED, distance_from_clip, latents_of, picture, relative
 
+pytestmark = pytest.mark.usefixtures("known_prompts")
 KEYFRAMES = {"text": (), "first": ("first_frame",), "last": ("last_frame",), "both": ("first_frame", "last_frame")}
 TOLERANCE = 1e-4
 
@@ -43,18 +44,23 @@ def test_student_with_its_ladder_and_partial_tiles(run_student, student_model, t
     oracle.install_vsa(pipeline, transformer_tensors(student_model), request, 0.8)
     expected = oracle.generate(pipeline, request, shifts=(10, 3), rungs=V2_RUNGS)
     for hardware in BACKENDS:
-        result = run_student(hardware=hardware, **request)
+        result = run_student(hardware=hardware, **request, **UNDECODED)
         assert (
             result.record["resolved"]["vsa"] | {"video_tiles": 8, "kept_tiles": 2} == result.record["resolved"]["vsa"]
         )
         assert distance_from_clip(latents_of(result), expected) < TOLERANCE
 
 
+@pytest.fixture(scope="module")
+def tiled(base_model, tmp_path_factory):
+    size = {"width": 480, "height": 288, "frames": 39}
+    request = with_keyframes(SMALL | size, "first", tmp_path_factory.mktemp("tiled"))
+    return request, oracle.generate(oracle.load_pipeline(base_model), request, steps=1)
+
+
 @pytest.mark.parametrize("hardware", BACKENDS)
-def test_frames_and_sound_on_a_canvas_that_the_vae_tiles(run, base_model, tmp_path, monkeypatch, hardware):
-    request = with_keyframes(SMALL | {"width": 480, "height": 288, "frames": 39}, "first", tmp_path)
-    expected = oracle.generate(oracle.load_pipeline(base_model), request, steps=1)
-    seen = {}
+def test_frames_and_sound_on_a_canvas_that_the_vae_tiles(run, tiled, monkeypatch, hardware):
+    (request, expected), seen = tiled, {}
 
     def watch(write_mp4):
         def write(path, chunks, width, height, sound):

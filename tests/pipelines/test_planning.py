@@ -12,6 +12,7 @@ from components.weights.sources.recipes import FASTH3_V2
 from pipelines.planning import placement
 from tests.support.runs import ROOT, identical, latents_of, picture
 
+pytestmark = pytest.mark.usefixtures("known_prompts")
 GIB = 2**30
 
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tests.support import oracle
-from tests.support.runs import BACKENDS, SMALL, distance_from_clip, identical, latents_of
+from tests.support.runs import BACKENDS, SMALL, UNDECODED, distance_from_clip, identical, latents_of
 
+pytestmark = pytest.mark.usefixtures("known_prompts")
 REQUEST, STEPS = SMALL | {"width": 32, "height": 32}, 10
 VIDEO_ROWS, AUDIO_ROWS = 7, 74
 
@@ -54,7 +55,7 @@ def test_skipped_steps_follow_the_rule_on_both_back_ends(run, base_model, name):
     assert 0 < len(stack.skipped) < STEPS - 2
     for hardware in BACKENDS:
         own = {f"step_cache__{key}": value for key, value in keys.items()}
-        result = run(hardware=hardware, step_cache=name, model__steps=STEPS, **REQUEST, **own)
+        result = run(hardware=hardware, step_cache=name, model__steps=STEPS, **REQUEST, **own, **UNDECODED)
         assert result.record["skipped_steps"] == stack.skipped
         assert distance_from_clip(latents_of(result), expected) < 1e-4
         assert any("about 50 steps" in warning for warning in result.record["warnings"])

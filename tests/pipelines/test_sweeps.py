@@ -24,7 +24,9 @@ from pipelines.session import Session
 from pipelines.stages import denoising
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs
-from tests.support.runs import SMALL, command, identical, latents_of, picture, result_of
+from tests.support.runs import SMALL, UNDECODED, command, identical, latents_of, picture, result_of
+
+LATENTS_ONLY = [f"{stage}=null" for stage in UNDECODED]
 
 
 @pytest.fixture
@@ -64,6 +66,7 @@ def test_seeds_share_the_weights_and_the_prompt_and_equal_single_runs(sweep, run
     assert identical(latents_of(tmp_path / "sweep/2"), alone)
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_failed_jobs_cost_one_row_each_and_a_second_sweep_resumes(sweep, tmp_path, monkeypatch, capfd):
     held, folder = [], tmp_path / "sweep"
 
@@ -96,9 +99,10 @@ def test_a_mistake_in_any_job_stops_the_sweep_before_the_first(sweep, tmp_path):
     assert not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_a_key_applies_to_the_jobs_whose_option_has_it(sweep, base_model, tmp_path):
     file = plain_lora(tmp_path / "a.safetensors", random_pairs(transformer_tensors(base_model)))
-    assert sweep("adapter=none,lora,none", f"adapter.path={file}")["status"] == "ok"
+    assert sweep("adapter=none,lora,none", f"adapter.path={file}", *LATENTS_ONLY)["status"] == "ok"
     before, during, after = (latents_of(tmp_path / "sweep" / number) for number in "012")
     assert identical(before, after)
     assert not identical(before, during)
@@ -118,6 +122,7 @@ def test_each_job_reports_its_own_peak(sweep):
     assert small["peak_memory_bytes"]["host"] < large["peak_memory_bytes"]["host"] - 100 * 2**20
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_distances_are_from_one_exact_run_of_the_same_adapter(sweep, base_model, tmp_path):
     file = plain_lora(tmp_path / "a.safetensors", random_pairs(transformer_tensors(base_model)))
     jobs = sweep(
@@ -161,6 +166,7 @@ def test_what_a_process_does_once_is_not_part_of_a_request(tmp_path, monkeypatch
     assert log.record("ok")["seconds"] == {"encode_prompt": 1, "warm_up": 10, "load": 100, "request": 1, "total": 111}
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_wandb_gets_one_offline_run_a_job(sweep, tmp_path):
     jobs = sweep("quantization=none,int8", "logger=wandb")["jobs"]
     assert [job["status"] for job in jobs] == ["ok", "skipped"]
@@ -202,10 +208,9 @@ def test_presets_by_prompts_by_seeds_load_each_set_of_weights_once_and_the_media
     )
     files = f"model.adapters.turbo_lora={turbo}", f"model.adapters.fasth3_dense={dense}"
     quick = "width=32", "height=32", "scheduler=uniform", "scheduler.steps=1", "prompt_cache=true"
-    undecoded = "pipeline.stages.decode_audio=null", "pipeline.stages.decode_video=null"
     loads = count_calls(monkeypatch, TorchBackend, "transformer")
     axes = "seed=1,2,3", f"experiment={','.join(presets)}", f"requests={tmp_path / 'list.csv'}"
-    jobs = sweep(*axes, *files, *quick, *undecoded)["jobs"]
+    jobs = sweep(*axes, *files, *quick, *LATENTS_ONLY)["jobs"]
     assert [(job["status"], job["seed"]) for job in jobs] == [("ok", seed) for seed in (1, 2, 3) for _ in range(40)]
     assert len(loads) == 4
 
@@ -217,6 +222,7 @@ def test_presets_by_prompts_by_seeds_load_each_set_of_weights_once_and_the_media
         assert medians[label] == pytest.approx(np.median(seconds), abs=1e-3)
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_an_exact_job_is_not_rendered_again_as_its_own_reference(sweep, monkeypatch):
     loads, steps = count_calls(monkeypatch, TorchBackend, "transformer"), count_calls(monkeypatch, Predictor, "heads")
     jobs = sweep("seed=1,2", "quantization=fp8,none", "reference=true", "width=32", "height=32")["jobs"]
@@ -224,6 +230,7 @@ def test_an_exact_job_is_not_rendered_again_as_its_own_reference(sweep, monkeypa
     assert (len(loads), len(steps)) == (2, 4 * 2)
 
 
+@pytest.mark.usefixtures("known_prompts")
 def test_a_running_sweep_keeps_its_summary_current_and_names_twins(sweep, tmp_path, monkeypatch, capfd):
     seen, real = [], denoising.Noise
 
@@ -248,6 +255,9 @@ def test_a_lost_worker_costs_its_own_row(argv, tmp_path):
     )
     stage = "+pipeline.stages.fatal={_target_:fatal.stage,reads:{seed:plan.request.seed}}"
     words = argv("seed=1,2", "width=32", "height=32", "hydra/launcher=submitit_local", "progress=json", stage)
+    # Without the models' stages, the workers import only PyTorch.
+    stages = [own.name for own in Composer().settings([]).stages]
+    words += [f"pipeline.stages.{name}=null" for name in stages if name not in ("download", "keyframes")]
     done = command(*words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 1, done.stderr
     assert "1 of 2 jobs" in json.loads(done.stdout)["error"]["message"]

@@ -1,15 +1,13 @@
 """The page's main uses, in Chromium, against a server with a key."""
 
 import os
-import shutil
-import subprocess
 from unittest import mock
 
 import pytest
 
 from components.torch_backend.decoders import VideoDecoder
-from tests.components.tracking.test_report import HOSTILE, Browser
 from tests.serving.servers import data_url, held_at_step, running
+from tests.support.browser import HOSTILE
 from tests.support.runs import identical, latents_of, picture, result_of
 
 PROMPT = f"{HOSTILE}\n${{oc.env:HOME}} "
@@ -24,23 +22,6 @@ def shared_server(base_model, tmp_path_factory, cache_dir):
         running(base_model, tmp_path_factory.mktemp("jobs"), cache_dir, key="secret") as server,
     ):
         yield server
-
-
-@pytest.fixture(scope="module")
-def tab(tmp_path_factory):
-    """It can reach loopback, and nothing else."""
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "mute-audio", "remote-debugging-pipe"]
-    flags += ["disable-sync", "disable-background-networking", "disable-component-update", "no-proxy-server"]
-    flags += ["host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    flags += [f"user-data-dir={tmp_path_factory.mktemp('chromium')}", *(["no-sandbox"] if os.geteuid() == 0 else [])]
-    command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 >/dev/null 2>&1', "sh", chromium, *(f"--{flag}" for flag in flags)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        try:
-            yield Browser(process)
-        finally:
-            process.terminate()
 
 
 class Page:

@@ -1,7 +1,9 @@
 """diffusers' own H3 pipeline, with a plain masked statement of VSA and of a ladder where a test needs them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise, product
 from types import SimpleNamespace
 
@@ -30,8 +32,17 @@ from tests.support.checkpoints import transformer_tensors
 class Clip:
     video_latents: torch.Tensor
     audio_latents: torch.Tensor
-    frames: torch.Tensor  # [frame, height, width, 3] from 0 to 1
-    sound: torch.Tensor  # [2, samples]
+    decode: Callable  # called only if a test looks at the frames or the sound
+
+    @property
+    def frames(self):
+        """[frame, height, width, 3] from 0 to 1"""
+        return self.decode().get("videos")[0].permute(0, 2, 3, 1)
+
+    @property
+    def sound(self):
+        """[2, samples]"""
+        return self.decode().get("audio")[0]
 
 
 class VideoProcessor:
@@ -54,10 +65,22 @@ class VideoProcessor:
         return {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
 
 
+@cache
+def _fixed_components(folder):
+    """All pipelines of a folder share these, so a test must change neither them nor their files."""
+    return {
+        "text_encoder": Qwen3VLForConditionalGeneration.from_pretrained(folder / "text_encoder", dtype=torch.float32),
+        "tokenizer": Qwen2Tokenizer.from_pretrained(folder / "tokenizer"),
+        "vae": AutoencoderKLMiniMaxH3.from_pretrained(folder / "vae"),
+        "audio_vae": AutoencoderKLMiniMaxH3Audio.from_pretrained(folder / "audio_vae"),
+    }
+
+
 def load_pipeline(folder, tensors=None):
     """`tensors` replaces the transformer's own. Gates, which diffusers does not know, are left out."""
     pipeline = MiniMaxH3Blocks().init_pipeline()
-    tokenizer = Qwen2Tokenizer.from_pretrained(folder / "tokenizer")
+    fixed = _fixed_components(folder)
+    tokenizer = fixed["tokenizer"]
     transformer = MiniMaxH3Transformer3DModel.from_config(
         MiniMaxH3Transformer3DModel.load_config(folder / "transformer")
     )
@@ -67,10 +90,7 @@ def load_pipeline(folder, tensors=None):
     pipeline.update_components(
         transformer=transformer.eval(),
         transformer_ref=MiniMaxH3Transformer3DModel.from_pretrained(own) if own.exists() else transformer,
-        text_encoder=Qwen3VLForConditionalGeneration.from_pretrained(folder / "text_encoder", dtype=torch.float32),
-        tokenizer=tokenizer,
-        vae=AutoencoderKLMiniMaxH3.from_pretrained(folder / "vae"),
-        audio_vae=AutoencoderKLMiniMaxH3Audio.from_pretrained(folder / "audio_vae"),
+        **fixed,
     )
     # The real processor cannot be built without torchvision, and the pipeline uses only this much of it.
     kinds = {tokenizer.convert_tokens_to_ids(pad): n for n, pad in enumerate(("<|image_pad|>", "<|video_pad|>"), 1)}
@@ -80,6 +100,7 @@ def load_pipeline(folder, tensors=None):
         video_processor=VideoProcessor(),
     )
     pipeline.set_progress_bar_config(disable=True)
+    pipeline.decode_step = pipeline._blocks.sub_blocks.pop("decode")
     return pipeline
 
 
@@ -107,12 +128,12 @@ def generate(pipeline, request, steps=2, shifts=(12, 3), rungs=None, renoise=Fal
         num_frames=request["frames"],
         num_inference_steps=steps + 1,
         generator=generator,
-        output_type="pt",
         **pictures,
         **inputs,
     )
-    frames = state.get("videos")[0].permute(0, 2, 3, 1)
-    return Clip(state.get("latents")[0], state.get("audio_latents"), frames, state.get("audio")[0])
+    state.set("output_type", "pt")
+    decode = cache(lambda: pipeline.decode_step(pipeline, state)[1])
+    return Clip(state.get("latents")[0], state.get("audio_latents"), decode)
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from tests.support.dialects import (
 )
 from tests.support.runs import BACKENDS, SMALL, UNDECODED, distance, distance_from_clip, identical, latents_of
 
+pytestmark = pytest.mark.usefixtures("known_prompts")
 QUANTIZATIONS = [("cpu", "none"), ("cpu", "fp8"), ("mlx_cpu", "int8"), ("mlx_cpu", "int6"), ("mlx_cpu", "int4")]
 RIGHT_IN_DIFFUSERS = [
     "larryvrh",
@@ -93,7 +94,9 @@ def test_a_stack_of_mixed_ranks_and_spellings(run, base_model, weights, tmp_path
         {"path": write_dialect(tmp_path, "diffsynth", first), "strength": 0.5, "mode": mode},
         {"path": plain_lora(tmp_path / "it's b, (1).safetensors", second), "strength": -2},
     ]
-    result = run(hardware=hardware, adapter="stack", adapter__layers=layers, hardware__placement="streamed")
+    result = run(
+        hardware=hardware, adapter="stack", adapter__layers=layers, hardware__placement="streamed", **UNDECODED
+    )
     pipeline = oracle.load_pipeline(base_model, merged(merged(weights, first, 0.5), second, -2))
     assert distance_from_clip(latents_of(result), oracle.generate(pipeline, SMALL)) < 1e-4
     assert [adapter["mode"] for adapter in result.record["adapters"]] == [mode, "merge"]

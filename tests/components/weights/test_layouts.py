@@ -15,6 +15,7 @@ from tests.support.checkpoints import replace_transformer, transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs, to_native
 from tests.support.runs import SMALL, Runner, distance, distance_from_clip, picture
 
+pytestmark = pytest.mark.usefixtures("known_prompts")
 MATRICES = ("qkv_proj.weight", "out_proj.weight", "fc1.weight", "fc2.weight", "to_gate_compress.weight")
 
 

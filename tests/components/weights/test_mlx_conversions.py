@@ -13,6 +13,7 @@ from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import LINEARS, plain_lora, random_pairs
 from tests.support.runs import distance, identical, latents_of, picture
 
+pytestmark = pytest.mark.usefixtures("known_prompts")
 V2_TIMESTEPS = sorted({1.0, *(t for forward in FASTH3_V2.timesteps() for t in forward[:2])})
 INT6 = {"hardware": "mlx_cpu", "quantization": "int6", "width": 64, "height": 32}
 

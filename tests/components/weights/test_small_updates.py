@@ -21,6 +21,7 @@ from tests.support.checkpoints import build_checkpoint, replace_transformer, tra
 from tests.support.dialects import plain_lora, random_pairs
 from tests.support.runs import Runner, distance
 
+pytestmark = pytest.mark.usefixtures("known_prompts")
 MODULE = "transformer_blocks.0.ff.net.2"
 TINY = {"width": 32, "height": 32, "scheduler.steps": 1}
 

@@ -1,0 +1,56 @@
+"""Work that hundreds of tests would repeat with the same outcome is done once a process."""
+
+import importlib
+import pickle
+from copy import deepcopy
+from dataclasses import replace
+
+import torch
+from hydra.core.object_type import ObjectType
+
+from pipelines.configuration.composer import Composer
+from pipelines.configuration.hydra_internals import _Repository
+
+
+def compose_each_choice_once(patch):
+    """Each command has a new composer. The project's own config files are the same for all of them."""
+    known, compose = {}, Composer._composed
+
+    def composed(composer, overrides):
+        if composer.config_dir or composer._search_path:
+            return compose(composer, overrides)
+        key = (*composer.folders, overrides)
+        if key not in known:
+            known[key] = compose(composer, overrides)
+        return replace(known[key], unresolved=deepcopy(known[key].unresolved))
+
+    patch.setattr(Composer, "_composed", composed)
+
+
+def parse_each_config_file_once(patch):
+    """Which is half of what composing a new choice takes. The users' files that tests write are read as ever."""
+    known, load = {}, _Repository.load_config
+
+    def load_config(repository, config_path):
+        source = repository._find_object_source(config_path, ObjectType.CONFIG)
+        if source is None or source.provider not in ("main", "hydra"):
+            return load(repository, config_path)
+        key = source.path, config_path
+        if key not in known:
+            known[key] = pickle.dumps(load(repository, config_path))
+        return pickle.loads(known[key])
+
+    patch.setattr(_Repository, "load_config", load_config)
+
+
+def skip_norms_of_absent_weights(patch):
+    """PyTorch works out these two shapes in Python, which is most of the time that a small audio VAE takes to load."""
+    module = importlib.import_module("torch.nn.utils.weight_norm")
+
+    def norm(v, power, dim):
+        if not v.is_meta:
+            return torch.norm_except_dim(v, power, dim)
+        return v.new_empty([size if axis == dim else 1 for axis, size in enumerate(v.shape)])
+
+    patch.setattr(module, "norm_except_dim", norm)
+    patch.setattr(module, "_weight_norm", lambda v, g, dim: v.detach() if v.is_meta else torch._weight_norm(v, g, dim))
