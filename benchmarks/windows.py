@@ -80,7 +80,7 @@ def joins(films: Films, requests: int) -> Iterator[Figure]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="mini_fast", choices=["mini", "mini_fast"])
+    parser.add_argument("--model", default="mini_long", choices=["mini", "mini_fast", "mini_long"])
     parser.add_argument("--requests", type=int, default=20)
     arguments, missed = parser.parse_args(), False
     with (

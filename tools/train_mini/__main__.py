@@ -10,6 +10,7 @@ from tools.train_mini import export, students, world
 from tools.train_mini.audio_decoder import train_audio_vae
 from tools.train_mini.base import VIDEO_SHIFT, train_base
 from tools.train_mini.conditioner import write_conditioner
+from tools.train_mini.continuation import teach_continuation
 from tools.train_mini.dataset import Requests, write_requests
 from tools.train_mini.files import write_model
 from tools.train_mini.polish import polish
@@ -40,6 +41,8 @@ def main() -> None:
     base = polish(work / "polish.pt", base, requests)
     export.write_checkpoint(out / "mini", components, base, VIDEO_SHIFT)
     Image.fromarray(world.picture(SAMPLE, 0).numpy()).save(out / "sample.png")
+
+    export.write_int8_transformer(out / "mini_long", teach_continuation(work / "long.pt", base, requests))
 
     school = students.School(work, base, requests)
     export.write_fast(out / "mini_fast", components, school.checkpoint("fast", students.FAST), students.FAST)

@@ -65,7 +65,8 @@ def velocity(
     present: Tensor | None = None,
 ) -> Pair:
     keyframes = request.keyframes.lerp(torch.randn_like(request.keyframes), 1 - network.KEYFRAME_TIME)
-    return network.forward(weights, request.layout, request.text, keyframes, state, sigmas, keep, present)
+    given = keyframes, request.given_sound
+    return network.forward(weights, request.layout, request.text, given, state, sigmas, keep, present)
 
 
 def error(predicted: Pair, target: Pair, held: tuple[str, ...]) -> Tensor:
@@ -79,7 +80,7 @@ def error(predicted: Pair, target: Pair, held: tuple[str, ...]) -> Tensor:
 def thinned(request: Request) -> Tensor:
     """A random mask without most of the rows that teach least: vision tokens, sound, the ground and the high sky."""
     video = torch.tensor([0.3, 1, 1, 1, 0.2]).repeat_interleave(network.GRID).repeat(LATENT_FRAMES)
-    chances = torch.cat([request.layout.groups[: -len(video)] @ torch.tensor([0.2, 1, 0.35, 1]), video])
+    chances = torch.cat([request.layout.groups[: -len(video)] @ torch.tensor([0.2, 1, 0.35, 1, 0.35]), video])
     return torch.rand_like(chances) < chances
 
 

@@ -25,6 +25,7 @@ class Request:
     layout: network.Layout
     text: Tensor
     keyframes: Tensor
+    given_sound: Tensor
     video: Tensor
     audio: Tensor
     scene: world.Scene
@@ -95,6 +96,7 @@ class Requests:
             network.layout_of(tuple(self.tags[index].tolist()), anchors),
             self.texts[index].float(),
             self.tensors["keyframes"][index, : len(anchors)].flatten(0, 1).float(),
+            torch.empty(0, latents.AUDIO_CHANNELS),
             self.tensors["video"][index].float(),
             self.tensors["audio"][index].float(),
             *described_scenes()[index],

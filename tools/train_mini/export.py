@@ -55,6 +55,16 @@ def write_fast(folder: Path, components: Path, weights: Weights, student: Studen
     )
 
 
+def write_int8_transformer(folder: Path, weights: Weights) -> None:
+    """The blocks' matrices in int8 with a scale for each row, which halves the file."""
+    tensors = dict(weights)
+    for name, weight in weights.items():
+        if weight.ndim == 2 and "blocks." in name:
+            scale = weight.float().abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+            tensors |= {name: (weight / scale).round().char(), f"{name}_scale": scale}
+    write_model(folder, new_transformer(), tensors)
+
+
 def rank_of(adapter: Weights) -> int:
     return next(len(tensor) for name, tensor in adapter.items() if ".lora_A." in name)
 

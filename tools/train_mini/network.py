@@ -44,8 +44,9 @@ TILE, BOX = 64, 4
 GRID = SIZE // 32
 VIDEO_ROWS, AUDIO_ROWS = LATENT_FRAMES * GRID * GRID, 2 * AUDIO_LATENTS
 VIDEO_TILES = math.ceil(LATENT_FRAMES / BOX) * math.ceil(GRID / BOX) ** 2
-# Rows share their modulation in four groups: video, text, audio and keyframe. These are each group's modality.
-GROUP_TAGS = [0, 1, 2, 0]
+# Rows share their modulation in five groups: video, text, audio, given pictures and given sound.
+GROUP_TAGS = [0, 1, 2, 0, 2]  # each one's modality
+GROUPS = len(GROUP_TAGS)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Layout:
 
     cos: Tensor
     sin: Tensor
-    groups: Tensor  # [rows, 4], one-hot
+    groups: Tensor  # [rows, GROUPS], one-hot
     tiles: Tensor  # [rows], the sparse-attention tile of each row
     pooling: Tensor  # [tiles, rows], the mean over each tile
 
@@ -77,7 +78,17 @@ def layout_of(text_tags: tuple[int, ...], anchors: tuple[str, ...]) -> Layout:
     across = math.ceil(GRID / BOX)
     tiles = torch.cat([*runs, count + ((t * across + h) * across + w).flatten()])
     members = F.one_hot(tiles).T.float()
-    return Layout(angles.cos(), angles.sin(), F.one_hot(tags, 4).float(), tiles, members / members.sum(1, keepdim=True))
+    groups = F.one_hot(tags, GROUPS).float()
+    return Layout(angles.cos(), angles.sin(), groups, tiles, members / members.sum(1, keepdim=True))
+
+
+def with_guide(layout: Layout, video: Tensor, audio: Tensor) -> Layout:
+    """For dense attention. Each row of the guide lies where its twin does, which the masks mark among the clip's."""
+    before, heard, seen = torch.arange(len(layout.groups)).tensor_split([-AUDIO_ROWS - VIDEO_ROWS, -VIDEO_ROWS])
+    rows = torch.cat([before, seen[video], heard[audio], heard, seen])
+    groups, own = layout.groups[rows], torch.tensor([3] * int(video.sum()) + [4] * int(audio.sum()))
+    groups[len(before) : len(before) + len(own)] = F.one_hot(own, GROUPS).float()
+    return replace(layout, cos=layout.cos[rows], sin=layout.sin[rows], groups=groups)
 
 
 def kept_tiles(sparsity: float) -> int:
@@ -152,7 +163,7 @@ def forward(
     weights: Weights,
     layout: Layout,
     text: Tensor,
-    keyframes: Tensor,
+    given: tuple[Tensor, Tensor],
     state: tuple[Tensor, Tensor],
     sigmas: tuple[float, float],
     keep: int | None = None,
@@ -164,7 +175,7 @@ def forward(
     blocks, and the velocities of the rest mean nothing.
     """
     video_time, audio_time = 1 - sigmas[0], 1 - sigmas[1]
-    times = torch.tensor([video_time, video_time, audio_time, max(video_time, KEYFRAME_TIME)])
+    times = torch.tensor([video_time, video_time, audio_time, max(video_time, KEYFRAME_TIME), 1])
     half = CONFIG["freq_dim"] // 2
     angles = times[:, None] * 10000.0 ** -(torch.arange(half) / half)
     time = linear(torch.cat([angles.cos(), angles.sin()], 1), weights, "time_embedder.linear_1")
@@ -177,7 +188,8 @@ def forward(
     x = torch.cat(
         [
             norm(text, weights["token_refiner.final_norm.weight"]),
-            linear(keyframes, weights, "proj_in"),
+            linear(given[0], weights, "proj_in"),
+            linear(given[1], weights, "audio_proj_in"),
             linear(state[1], weights, "audio_proj_in"),
             linear(state[0], weights, "proj_in"),
         ]
@@ -188,7 +200,7 @@ def forward(
         layout = replace(layout, cos=layout.cos[present], sin=layout.sin[present], groups=layout.groups[present])
     for index in range(BLOCKS):
         own = under(weights, f"transformer_blocks.{index}.")
-        table = linear(time, own, "adaln_proj.linear").view(4, 3, -1)[range(4), GROUP_TAGS].float()
+        table = linear(time, own, "adaln_proj.linear").view(GROUPS, 3, -1)[range(GROUPS), GROUP_TAGS].float()
         x = compiled_block(x, own, table, layout, keep)
     if present is not None:
         x = embedded.index_put((present,), x)
