@@ -66,6 +66,10 @@ class Conditioning:
     given: list[Floats]  # each given block's rows, already noised: [rows, 96] of video or [rows, 32] of audio
     modulation: ModulationTable
 
+    @property
+    def steps(self) -> int:
+        return len(self.modulation.final)
+
 
 class Predictor(Protocol):
     """A forward is `heads` of the last of `blocks` of `embed`. Blocks are watched or skipped from outside."""

@@ -29,3 +29,9 @@ class NumericError(H3Error):
 
     kind = "numeric"
     exit_code = 4
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator, pinning and NCCL raise a plain RuntimeError."""
+    marks = ("can't allocate memory", "out of memory")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(m in str(error) for m in marks))

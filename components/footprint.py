@@ -12,6 +12,7 @@ from components.h3.layout import Slot
 from components.h3.prompt import TEXT_ENCODER_LAYERS
 from components.hardware import Hardware, LargeModel
 from components.mlx_backend import footprint as mlx
+from components.shares import head_rounds, length
 
 SCRATCH_BYTES = 750 << 20  # the chunks that the plain passes and sparse attention work on
 LAYERS_IN_FLIGHT = 3
@@ -28,6 +29,7 @@ class Footprint:
     host: float = 0
     kept_on_host: float = 0  # by a model that is kept between requests
     small_model: float = 0  # the part of `working` that is a small model's weights, which a session may keep
+    on_every_rank: bool = False  # of a split clip; otherwise it is the first rank's alone
     handed_on: bool = False  # the large model stays on the device for as long as the stage's result is read
 
 
@@ -52,10 +54,12 @@ class TransformerSize:
     def loading(self) -> Footprint:
         block = self._unit("blocks.0")
         weights, streamed = self.stored_bytes + self.branch_bytes, self._unit(SHARED_UNIT) + LAYERS_IN_FLIGHT * block
-        return Footprint(0, "transformer", weights, streamed, host=1.4 * block + 4 * self._table, handed_on=True)
+        host = 1.4 * block + 4 * self._table
+        return Footprint(0, "transformer", weights, streamed, host, on_every_rank=True, handed_on=True)
 
     def denoising(self, rows: int, keeps_residuals: bool = False) -> Footprint:
         config, hardware = self.config, self.hardware
+        all_rows, rows = rows, -(-rows // hardware.ranks)
         if hardware.backend == "mlx":
             quantized, on_metal = self.bits_per_weight is not None, hardware.device == "metal"
             activations = mlx.activation_bytes(config, rows, hardware.item_bytes, quantized, on_metal)
@@ -63,8 +67,11 @@ class TransformerSize:
             widest = max(6 * config.inner + 2 * config.hidden, 3 * config.ffn + 3 * config.hidden)
             activations = rows * widest * hardware.item_bytes
             activations += min(activations, SCRATCH_BYTES)
+            if hardware.ranks > 1:  # Q, K, V, the gate and the result of one exchange, and what is being sent
+                heads = length(head_rounds(config.heads, hardware.ranks, hardware.device)[0][0])
+                activations += 6 * all_rows * heads * config.head_dim * hardware.item_bytes
         activations += 4 * rows * config.hidden * hardware.item_bytes * keeps_residuals
-        return Footprint(activations + self._table, host=self._table)
+        return Footprint(activations + self._table, host=self._table, on_every_rank=True)
 
     @property
     def _table(self) -> int:
@@ -117,12 +124,17 @@ def decoding_video(hardware: Hardware, weights: int, geometry: Geometry) -> Foot
         working: float = mlx.video_decoder_bytes(weights, geometry, item) - weights * item
     else:
         tiles = prod(len(tile_spans(latents)) for latents in geometry.video_shape[2:])
-        batch_rows = (min(tiles, 28) if hardware.device == "cuda" else 1) * WINDOW_LATENTS * TILE_LATENTS**2
+        batch_rows = (
+            (min(-(-tiles // hardware.ranks), 28) if hardware.device == "cuda" else 1)
+            * WINDOW_LATENTS
+            * TILE_LATENTS**2
+        )
         width = (weights / VAE_LAYERS / 16) ** 0.5  # a layer has 16 width^2 weights
         pixels = min(tiles * (TILE_LATENTS * PIXELS_PER_LATENT) ** 2, 2 * geometry.width * geometry.height)
         chunk = 4 * WINDOW_LATENTS * 3 * 4 * pixels
         working = batch_rows * width * (16 * item + 12) + 2.5 * chunk
-    return Footprint(working, "vae", weights * item, LAYERS_IN_FLIGHT * weights * item / VAE_LAYERS)
+    streamed = LAYERS_IN_FLIGHT * weights * item / VAE_LAYERS
+    return Footprint(working, "vae", weights * item, streamed, on_every_rank=True)
 
 
 def decoding_tiny(geometry: Geometry) -> Footprint:

@@ -3,10 +3,12 @@
 import ctypes
 import importlib.util
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from components.errors import RequestError, ResourceError
+
+MAX_DEVICES = 64
 
 LargeModel = Literal["text_encoder", "transformer", "vae"]
 Placement = Literal["resident", "staged", "streamed"]
@@ -61,12 +63,31 @@ class Hardware:
     host_memory_gib: float | None = None
     assumed_memory_gib: float | None = None  # for a dry run, which does not look at the device
     default_canvas_limit: tuple[int, int] | None = None  # replaces a model's default canvas that is larger
+    # Cache keys hold the repr, and only the number of ranks can change a clip.
+    devices: int | tuple[int, ...] = field(default=1, repr=False)  # a count, or indices among the visible cards
+    split: Literal["auto", "clip", "jobs"] = field(default="auto", repr=False)  # a sweep turns `auto` into `jobs`
 
     def __post_init__(self) -> None:
         if (self.backend, self.device) in (("torch", "metal"), ("mlx", "cuda")):
             raise RequestError(f"hardware.backend={self.backend} does not run on hardware.device={self.device}.")
         if any(not 0 < gib < 2**20 for gib in (self.memory_gib, self.host_memory_gib) if gib is not None):
             raise RequestError("hardware.memory_gib and hardware.host_memory_gib must be positive numbers of GiB.")
+        count = self.devices if isinstance(self.devices, int) else len(self.devices)
+        if not 0 < count <= MAX_DEVICES or len(set(self.cards)) < count or min(self.cards) < 0:
+            raise RequestError(
+                f"hardware.devices is a count from 1 to {MAX_DEVICES}, or a list of different indices such as [2,3]."
+            )
+        if self.backend == "mlx" and self.cards != (0,):
+            raise RequestError("MLX runs on one device. Leave hardware.devices at 1.")
+
+    @property
+    def cards(self) -> tuple[int, ...]:
+        return tuple(range(self.devices)) if isinstance(self.devices, int) else self.devices
+
+    @property
+    def ranks(self) -> int:
+        """How many devices work on one clip."""
+        return 1 if self.split == "jobs" else len(self.cards)
 
     @property
     def placements(self) -> PlacementChoices:
@@ -87,11 +108,18 @@ def require_hardware(hardware: Hardware, name: str | None) -> None:
     absent = f"hardware={name} needs {{}}. Use dry_run=true to see its plan, or hardware={{}} to run here."
     if hardware.device == "cuda":
         try:
-            ctypes.CDLL("libcuda.so.1")
+            driver = ctypes.CDLL("libcuda.so.1")
         except OSError as error:
             raise ResourceError(
                 absent.format("an NVIDIA GPU, and this machine has no driver for one", "cpu")
             ) from error
+        if last := max(hardware.cards):
+            found = ctypes.c_int(0)
+            if not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(found))) and found.value <= last:
+                raise ResourceError(
+                    f"hardware.devices asks for GPU {last}, counting from 0, and only {found.value} can be seen. "
+                    "Lower it, or check CUDA_VISIBLE_DEVICES."
+                )
     if hardware.device == "metal" and (platform.system(), platform.machine()) != ("Darwin", "arm64"):
         raise ResourceError(absent.format("a Mac with Apple Silicon and a native Python", "mlx_cpu"))
     if hardware.backend == "mlx" and not all(map(importlib.util.find_spec, ("mlx", "mlx_vlm"))):

@@ -1,12 +1,18 @@
 """A back end, with the models that it keeps from one stage or job to the next."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar, cast, get_args
 
-from components.backend import Backend, Releasable
+from components.backend import Backend, Conditioning, Releasable, Transformer, WeightFormat
+from components.forwards import Forwards, generated_rows
+from components.h3.attention import AttentionPolicy
+from components.h3.step_cache import ResidualReuse, StepCache
 from components.hardware import Hardware, Holding, Holdings, LargeModel, keeps_small_models
 from components.tracking.memory import trim_host_memory
+from pipelines.log import Log
+from pipelines.planning.plan import Plan
+from pipelines.record import DeviceFacts
 
 Kept = TypeVar("Kept")
 Large = TypeVar("Large", bound=Releasable)
@@ -17,6 +23,9 @@ class Engine:
         self.hardware, self.backend = hardware, _open_backend(hardware, cache_folder)
         self.holdings: Holdings = {}
         self._kept: dict[str, tuple[object, object]] = {}  # by name: what it was made from, and the thing
+
+    def begin(self, plan: Plan, holdings: Holdings) -> None:
+        self.place(holdings)
 
     def place(self, holdings: Holdings) -> None:
         moved = [name for name, held in self.holdings.items() if held != holdings[name]]
@@ -39,6 +48,21 @@ class Engine:
 
     def small_model(self, name: str, identity: object, build: Callable[[], Kept]) -> Kept:
         return self.keep(f"small {name}", identity, build) if keeps_small_models(self.holdings) else build()
+
+    def forwards(self, transformer: Transformer, conditioning: Conditioning, step_cache: StepCache | None) -> Forwards:
+        streams = generated_rows(conditioning.layout)
+        reuse = ResidualReuse(step_cache, conditioning.steps, streams, self.backend.magnitude) if step_cache else None
+        return Forwards(transformer.predictor(conditioning), reuse)
+
+    def trials(self, weight_format: WeightFormat, policy: AttentionPolicy) -> Iterator[tuple[str, Callable[[], str]]]:
+        return self.backend.trials(weight_format, policy)
+
+    def devices(self, cards: tuple[int, ...], log: Log) -> list[DeviceFacts]:
+        return [self.facts(cards[0], log)]
+
+    def facts(self, card: int, log: Log, exchanged_bytes: int = 0) -> DeviceFacts:
+        name, peaks = self.backend.device.name, log.account.facts["stage_memory_bytes"]
+        return {"index": card, "name": name, "stage_memory_bytes": peaks, "exchanged_bytes": exchanged_bytes}
 
     def release(self) -> None:
         """For a job that stopped in the middle of a stage."""

@@ -21,7 +21,8 @@ class Job:
     settings: Settings
     log: Log
     held: ExitStack = field(default_factory=ExitStack)
-    backend: Backend | None = None  # once its stages have started
+    has_started: bool = False  # its stages
+    backend: Backend | None = None  # if they run in this process
     finishes_in_place: bool = False
     owns_folder: bool = False
     has_saved: bool = False
@@ -41,7 +42,10 @@ class Job:
         self.check_folder(request)  # another run may have finished there while this one was planning
         if not self.finishes_in_place:
             save_config(self.folder, self.settings, request, {"identity": identify(self.settings, request)})
-        self.owns_folder, self.log.finishing_command = True, run_folder.finishing_command(self.settings, self.folder)
+        self.owns_folder, self.log.account.finishing_command = (
+            True,
+            run_folder.finishing_command(self.settings, self.folder),
+        )
 
     def conclude(self, status: Status, error: Failure | None = None) -> Record:
         """A refusal leaves no folder behind unless one was asked for, and never touches another run's result."""
@@ -74,7 +78,7 @@ class Job:
         if not self.owns_folder or run_folder.is_finished(self.folder):
             return ""
         if (self.folder / run_folder.LATENTS).exists():
-            return f" The latents are saved. To finish the run: {self.log.finishing_command}"
+            return f" The latents are saved. To finish the run: {self.log.account.finishing_command}"
         if done := self.log.record("failed").get("saved_steps"):
             again = (
                 f"pipeline={self.settings.choices['pipeline']}",

@@ -41,6 +41,13 @@ class WindowFacts(TypedDict):
     from_cache: bool
 
 
+class DeviceFacts(TypedDict):
+    index: int
+    name: str
+    stage_memory_bytes: dict[str, dict[str, int]]
+    exchanged_bytes: int
+
+
 class Repeats(TypedDict):
     count: int
     warm_up_seconds: float
@@ -84,6 +91,7 @@ class Record(TypedDict, total=False):
     # What happened:
     windows: list[WindowFacts]
     device: str
+    devices: list[DeviceFacts]
     adapters: list[AdapterReport]
     weight_cache: CacheUse | None
     prompt_cache: CacheUse

@@ -89,11 +89,16 @@ def claim(folder: Path, wait: bool = False) -> Iterator[None]:
             raise RequestError(f"Another run is writing to {folder}. Choose another output_dir.") from error
         except OSError:
             pass  # some network file systems cannot lock a folder
-        for left_by_a_killed_run in (*folder.glob(_PARTIAL), *folder.glob(f".hydra/{_PARTIAL}")):
-            remove(left_by_a_killed_run)
+        remove_partial_files(folder)
         yield
     finally:
         os.close(descriptor)
+
+
+def remove_partial_files(claimed: Path) -> None:
+    """Those that a killed process left."""
+    for partial in (*claimed.glob(_PARTIAL), *claimed.glob(f".hydra/{_PARTIAL}")):
+        remove(partial)
 
 
 def make_folders(folders: Iterable[Path]) -> None:

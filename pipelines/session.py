@@ -4,8 +4,9 @@ import threading
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from components.hardware import require_hardware
+from components.hardware import Device, Hardware, Holdings, require_hardware
 from components.request import Request, resolve_request
 from components.tracking.progress import Progress
 from components.weights.cache.digests import changed_since
@@ -22,6 +23,7 @@ from pipelines.planning.choices import check_backend, check_capability
 from pipelines.planning.display import plan_facts, print_plan
 from pipelines.planning.placement import plan_memory
 from pipelines.planning.plan import Plan, make_plan
+from pipelines.ranks.crew import Crew
 from pipelines.record import Record, Status
 
 
@@ -29,14 +31,22 @@ def wire(settings: Settings) -> Graph:
     return Graph(settings.stages, {"settings": Settings, "plan": Plan, "engine": Engine, "log": Log})
 
 
+class Seat(NamedTuple):
+    """Of a session that is one of a sweep's workers."""
+
+    card: int
+    workers: int
+
+
 class Session:
     """With `keeps_models` they stay loaded until `unload`; otherwise only a job's `keep_loaded` keeps them."""
 
-    def __init__(self, keeps_models: bool = True) -> None:
-        self.keeps_models = keeps_models
+    def __init__(self, keeps_models: bool = True, seat: Seat | None = None) -> None:
+        self.keeps_models, self.seat = keeps_models, seat
         self.job: Job | None = None
         self.jobs_to_come = 1  # whose outputs the cache must leave room for
         self._engine: Engine | None = None
+        self._crew: Crew | None = None
         self._inventories: dict[str, Inventory] = {}
 
     def run(
@@ -61,17 +71,25 @@ class Session:
                 if not isinstance(interrupt, Cancelled) or interrupt.signal_number:
                     raise
             except Exception as error:
-                status, failure = "failed" if job.backend else refused, job.describe(error)
+                status, failure = "failed" if job.has_started else refused, job.describe(error)
             # Outside the handlers, so that no traceback holds what the job was working on.
             cancelled = failure is not None and failure["kind"] == "cancelled"
-            if job.backend and self._engine:
-                self._engine.release() if keep and (cancelled or not failure) else self.unload()
+            if job.has_started:
+                self.release() if keep and (cancelled or not failure) else self.unload()
+            elif self._crew and not keep:
+                self.unload()
             elif not keep or failure:
                 self._inventories.clear()
             return record if cancelled else job.conclude(status, failure)
 
+    def release(self) -> None:
+        if self._engine:
+            self._engine.release()
+
     def unload(self) -> None:
         self._inventories.clear()
+        if self._crew:
+            self._crew.close()
         if self._engine:
             self._engine.unload()
 
@@ -80,17 +98,45 @@ class Session:
         key = repr((opened, Path.cwd()))
         if key not in self._inventories or self._inventories[key].changed_files():
             self._inventories[key] = Inventory(*opened)
-        return replace(
-            make_plan(settings, request, self._inventories[key], graph.declared), jobs_to_come=self.jobs_to_come
-        )
+        plan = make_plan(settings, request, self._inventories[key], graph.declared)
+        return replace(plan, jobs_to_come=self.jobs_to_come, workers=self.seat.workers if self.seat else 1)
+
+    def replan(self, settings: Settings, offline: bool = False) -> Plan:
+        """For a job whose notes, warnings and refusals have been given elsewhere."""
+        request = resolve_request(settings.request, settings.model, settings.hardware.default_canvas_limit)
+        return self.plan(settings, request, wire(settings), offline)
+
+    def crew(self, settings: Settings, log: Log) -> Crew | None:
+        """The processes that do the job's work, or None if this one does."""
+        hardware = settings.hardware
+        cards = (self.seat.card,) if self.seat else hardware.cards[: hardware.ranks]
+        wanted = (cards, hardware.device == "cuda") if self.seat or cards != (0,) else None
+        if self._crew:
+            if ended := self._crew.close.alive and self._crew.ended():
+                log.warn(f"{ended} after the last job, so the weights are loaded again.")
+            if ended or not self._crew.close.alive or wanted != (self._crew.cards, self._crew.on_cuda):
+                self._crew.close()
+                self._crew = None
+        if wanted and not self._crew:
+            if self._engine:
+                self._engine.unload()
+            self._crew = Crew(*wanted, self.seat.workers if self.seat else len(cards), log)
+        return self._crew
+
+    def device(self, settings: Settings, log: Log) -> Device:
+        crew = self.crew(settings, log)
+        return crew.device if crew else self.engine(settings).backend.device
 
     def engine(self, settings: Settings) -> Engine:
-        hardware = replace(settings.hardware, placement="auto")
+        hardware = replace(settings.hardware, placement="auto", devices=settings.hardware.ranks, split="auto")
         if self._engine is None or self._engine.hardware != hardware:
             if self._engine:
                 self._engine.unload()
-            self._engine = Engine(hardware, settings.run.cache.folder)
+            self._engine = self.new_engine(hardware, settings.run.cache.folder)
         return self._engine
+
+    def new_engine(self, hardware: Hardware, cache_folder: Path) -> Engine:
+        return Engine(hardware, cache_folder)
 
     def _carry_out(self, job: Job, reuse: bool) -> Status:
         settings, log, graph = job.settings, job.log, wire(job.settings)
@@ -105,34 +151,42 @@ class Session:
         if writes:
             job.check_folder(request)
         with outages_noted(log.warn):
-            plan, engine = self.plan(settings, request, graph, offline=settings.run.dry_run), None
+            plan, device = self.plan(settings, request, graph, offline=settings.run.dry_run), None
         for warning in plan.warnings:
             log.warn(warning)
+        if not self.seat and len(settings.hardware.cards) > settings.hardware.ranks:
+            log.warn("With hardware.split=jobs this job has one of the devices. For all of them: hardware.split=clip")
         if plan.denoising and writes and not settings.run.dry_run:
             request.film.read()
         if not settings.run.dry_run:
             log.progress.stage("start")
             with log.loading():
-                engine = self.engine(settings)
-            log.add({"device": engine.backend.device.name})
+                device = self.device(settings, log)
+            log.add({"device": device.name})
             if plan.denoising:
-                check_capability(settings, plan.denoising.attention, engine.backend.device)
+                check_capability(settings, plan.denoising.attention, device)
 
-        memory = plan_memory(plan, graph, engine.backend.device.memory_bytes if engine else None, reuse)
+        memory = plan_memory(plan, graph, device.memory_bytes if device else None, reuse)
         log.add(plan_facts(plan, memory))
-        if engine is None and settings.run.progress == "bar":
+        if device is None and settings.run.progress == "bar":
             print_plan(plan, graph, memory)
         memory.require_fit()
-        if engine is None:
+        if device is None:
             return "planned"
-        engine.place(memory.holdings)
         if writes:
             job.claim_folder(request)
-        job.backend = engine.backend
+        job.has_started = True
         with log.loading():
             log.add({"contents": plan.contents()})
-        with outages_noted(log.warn), engine.backend.awake():
-            _run_requests(graph, plan, engine, log, settings.run.repeats if writes and plan.denoising else 1)
+        cards = (self.seat.card,) if self.seat else settings.hardware.cards
+        if self._crew:
+            if writes:
+                job.held.callback(run_folder.remove_partial_files, job.folder)
+            there = settings.pinned(request.prompt), memory.holdings, cards, self.jobs_to_come
+            self._crew.call(_run_for_parent, log, settings.run.cache.folder, *there)
+        else:
+            job.backend = self.engine(settings).backend
+            _run_requests(graph, plan, memory.holdings, cards, self.engine(settings), log)
         return "ok"
 
 
@@ -158,16 +212,30 @@ def _resolve_request(job: Job, graph: Graph) -> Request:
     return request
 
 
-def _run_requests(graph: Graph, plan: Plan, engine: Engine, log: Log, repeats: int) -> None:
+def _run_for_parent(
+    session: Session, log: Log, settings: Settings, holdings: Holdings, cards: tuple[int, ...], jobs_to_come: int
+) -> None:
+    session.jobs_to_come = jobs_to_come
+    _run_requests(wire(settings), session.replan(settings), holdings, cards, session.engine(settings), log)
+    session.release()
+
+
+def _run_requests(
+    graph: Graph, plan: Plan, holdings: Holdings, cards: tuple[int, ...], engine: Engine, log: Log
+) -> None:
     def run(settings: Settings) -> dict[str, float]:
         inputs = {"settings": settings, "plan": plan, "engine": engine, "log": log}
         graph.run(inputs, lambda stage: log.stage(stage.name, stage.declared.once, engine.backend), log.add)
         return log.request_seconds()
 
-    first = run(plan.settings)
-    if repeats > 1:
-        weight_cache = log.record("ok")["weight_cache"]
-        # A timed request has a new prompt, so it must not find this one in the cache.
-        afresh = replace(plan.settings, run=replace(plan.settings.run, prompt_cache=False))
-        log.summarize_repeats(first, [run(afresh) for _ in range(repeats)])
-        log.add({"weight_cache": weight_cache})
+    repeats = plan.settings.run.repeats if plan.denoising and any(own.writes for own in graph.declared) else 1
+    engine.begin(plan, holdings)
+    with outages_noted(log.warn), engine.backend.awake():
+        first = run(plan.settings)
+        if repeats > 1:
+            weight_cache = log.record("ok")["weight_cache"]
+            # A timed request has a new prompt, so it must not find this one in the cache.
+            afresh = replace(plan.settings, run=replace(plan.settings.run, prompt_cache=False))
+            log.summarize_repeats(first, [run(afresh) for _ in range(repeats)])
+            log.add({"weight_cache": weight_cache})
+    log.add({"devices": engine.devices(cards, log)})

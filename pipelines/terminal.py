@@ -43,9 +43,9 @@ Settings:
   scheduler.steps, .video_shift     steps count forwards
   vsa.sparsity, vsa.tau             for trained VSA; for Sol
   hardware.placement, .kernels      auto, resident, staged or streamed; fast or plain
+  hardware.devices, .split          several GPUs: a count or [2,3]; clip or jobs
   output_dir, cache_dir, replay     replay=<a run's folder> runs it again
-  pipeline=doctor                   try this machine before any download
-  pipeline=serve                    keep the model loaded, behind a page and an API
+  pipeline=doctor, pipeline=serve   try this machine; stay loaded, behind a page and an API
   dry_run, progress                 print the plan only; bar or json
   repeats, reference, preview       timed repeats; distance from the exact run; preview.png
   requests                          a CSV or JSONL file with one job a row

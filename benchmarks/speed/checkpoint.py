@@ -16,7 +16,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
-from components.h3.config import Shape
+from components.h3.config import Shape, TransformerConfig
 
 MINI = Path(__file__).parents[2] / "bundled" / "mini"
 ADAPTER_RANK = 64
@@ -56,6 +56,13 @@ def write_checkpoint(folder: Path, released: bool) -> None:
 
 def write_video_vae(folder: Path, released: bool) -> None:
     _write_module(folder / "vae", "AutoencoderKLMiniMaxH3", released, torch.float32)
+
+
+def write_transformer(folder: Path, config: TransformerConfig) -> None:
+    """One that goes with the other parts of `mini`."""
+    sizes = {"hidden_size": config.hidden, "num_attention_heads": config.heads, "attention_head_dim": config.head_dim}
+    sizes |= {"ffn_dim": config.ffn, "num_layers": config.blocks}
+    _write_module(folder, "MiniMaxH3Transformer3DModel", True, torch.bfloat16, **_mini_config("transformer") | sizes)
 
 
 def _write_module(folder: Path, kind: str, released: bool, dtype: torch.dtype, **settings: Any) -> dict[str, Shape]:

@@ -56,7 +56,7 @@ class ResidualReuse:
 
     decider: StepCache
     steps: int
-    streams: tuple[slice, slice]  # the generated audio and video rows
+    streams: tuple[slice, ...]  # the generated audio and video rows
     magnitude: Callable[[Array], float]  # the sum of absolute values
     skipped: list[int] = field(default_factory=list)
     _computed_at: int = 0
@@ -92,5 +92,4 @@ class ResidualReuse:
             self.magnitude(leading[rows] - self._leading[rows])
             < self.decider.threshold * self.magnitude(self._leading[rows])
             for rows in self.streams
-            if rows.stop > rows.start
         )

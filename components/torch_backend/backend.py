@@ -9,17 +9,17 @@ from torch import Tensor
 
 from components import backend
 from components.backend import Weights
+from components.errors import is_out_of_memory
 from components.h3.attention import AttentionPolicy
 from components.h3.config import TransformerConfig
 from components.h3.layout import Floats
 from components.h3.prompt import PromptTokens
-from components.hardware import Device, Hardware, Holding
-from components.torch_backend.driver import find_gpu
+from components.hardware import Hardware, Holding
+from components.torch_backend.driver import find_device
 from components.torch_backend.linear import TorchFormat, Unquantized
 from components.torch_backend.operations import Findings, Operations
 from components.torch_backend.transformer import Transformer
 from components.torch_backend.trials import Trial, Trials
-from components.tracking.memory import host_memory_limit
 from components.weights.formats.parts import Part
 
 
@@ -31,7 +31,7 @@ class TorchBackend:
         self.findings = Findings(cache_folder and cache_folder / "kernels")
         self.dtype: torch.dtype = getattr(torch, hardware.dtype)
         self.on_cuda = hardware.device == "cuda"
-        self.device = find_gpu() if self.on_cuda else Device("CPU", host_memory_limit())
+        self.device = find_device(self.on_cuda)
         self.merge_device: str = hardware.device
         self.target = torch.device("cuda", torch.cuda.current_device()) if self.on_cuda else torch.device("cpu")
 
@@ -120,9 +120,7 @@ class TorchBackend:
         return None
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        # The CPU allocator and pinning raise a plain RuntimeError.
-        marks = ("can't allocate memory", "out of memory")
-        return isinstance(error, RuntimeError) and any(mark in str(error) for mark in marks)
+        return is_out_of_memory(error)
 
     def free_unused(self) -> None:
         if self.on_cuda:

@@ -1,8 +1,7 @@
 """The VAEs, from diffusers' modules: the latents of what is given, the sound, and the video a chunk at a time."""
 
-import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, product
 from typing import Any
@@ -27,6 +26,8 @@ from components.weights.formats.parts import Part
 
 _BLOCK_KEYS = ("num_attention_heads", "attention_head_dim", "ffn_mult", "rope_dim_ratio", "norm_eps")
 _KEPT_IN_FLOAT32 = ("norm", "scale")
+
+DecodeTiles = Callable[[Tensor, Tick], list[Tensor]]
 
 
 class PictureEncoder:
@@ -84,29 +85,39 @@ class VideoDecoder:
         self.depth = len(self.decoder.transformer_blocks)
         prefixes = [f"decoder.transformer_blocks.{index}." for index in range(self.depth)]
         self.stack = LayerStack(self.decoder.transformer_blocks[0], part, prefixes, device, dtype_of, holding)
-        del self.decoder.transformer_blocks  # `decode` puts ours in their place
+        del self.decoder.transformer_blocks  # `decode_tiles` puts ours in their place
         load(self.decoder, part, "decoder.", device, lambda name: dtype if "proj_out" in name else torch.float32)
         self.mean, self.std = (torch.tensor(v).to(device).view(3, 1, 1, 1) for v in (PIXEL_MEAN, PIXEL_STD))
 
     @torch.no_grad()
-    def decode(self, latents: Floats, tick: Tick) -> Iterator[NDArray[np.uint8]]:
+    def decode(
+        self, latents: Floats, tick: Tick, decode_tiles: DecodeTiles | None = None
+    ) -> Iterator[NDArray[np.uint8]]:
         on_device = torch.from_numpy(latents).to(self.device)
         windows = chunk_windows(latents.shape[1])
-        batches = math.ceil(
-            len(tile_spans(latents.shape[2])) * len(tile_spans(latents.shape[3])) / self.tiles_per_batch
-        )
-        layers_done, layers = count(1), len(windows) * batches * self.depth
-        self.decoder.transformer_blocks = [
-            partial(run_blocks, self.stack, self.operations, lambda: tick(next(layers_done), layers))
-        ]
+
+        def tick_in(window: int, layers_done: int, layers: int) -> None:
+            tick(window * layers + layers_done, len(windows) * layers)
+
         trailing = None
         for done, window in enumerate(windows, 1):
-            frames = self._decode_window(on_device[:, window])
+            frames = self._decode_window(
+                on_device[:, window], decode_tiles or self.decode_tiles, partial(tick_in, done - 1)
+            )
             own = frames[:, OWN_FRAMES]
             if trailing is not None:
                 own = _cross_fade(trailing, own, trailing.shape[1], dim=1)
             trailing = frames[:, TRAILING_FRAMES].clone()
             yield self._to_bytes(torch.cat([own, trailing], dim=1) if done == len(windows) else own)
+
+    @torch.no_grad()
+    def decode_tiles(self, tiles: Tensor, tick: Tick) -> list[Tensor]:
+        """Each tile is decoded by itself, so they can be shared out."""
+        batches, layers_done = torch.split(tiles, self.tiles_per_batch), count(1)
+        self.decoder.transformer_blocks = [
+            partial(run_blocks, self.stack, self.operations, lambda: tick(next(layers_done), len(batches) * self.depth))
+        ]
+        return [tile for batch in batches for tile in self.decoder(self.post_quant_conv(batch))]
 
     def kernels(self) -> dict[str, str]:
         return {"decoder": self.operations.passes.name, "decoder_attention": self.operations.dense.name()}
@@ -117,11 +128,10 @@ class VideoDecoder:
     def release(self) -> None:
         self.stack.layers.release()
 
-    def _decode_window(self, latents: Tensor) -> Tensor:
+    def _decode_window(self, latents: Tensor, decode_tiles: DecodeTiles, tick: Tick) -> Tensor:
         rows, columns = tile_spans(latents.shape[2]), tile_spans(latents.shape[3])
         tiles = torch.stack([latents[:, :, row, column] for row, column in product(rows, columns)])
-        batches = torch.split(tiles, self.tiles_per_batch)
-        decoded = [tile for batch in batches for tile in self.decoder(self.post_quant_conv(batch))]
+        decoded = decode_tiles(tiles, tick)
         grid = dict(zip(product(range(len(rows)), range(len(columns))), decoded, strict=True))
 
         scale = PIXELS_PER_LATENT

@@ -7,17 +7,23 @@ import torch
 
 from components.errors import ResourceError
 from components.hardware import Device
+from components.tracking.memory import host_memory_limit
 
 Version = tuple[int, int]
 
 
-def find_gpu() -> Device:
+def find_device(on_cuda: bool, index: int | None = None) -> Device:
+    """With `index`, that GPU becomes this thread's."""
+    if not on_cuda:
+        return Device("CPU", host_memory_limit())
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # the error below says it in one line
         if not torch.cuda.is_available():
             raise ResourceError(
                 f"This hardware option needs CUDA, but {why_no_gpu(torch.version.cuda, driver_version())}. "
                 "Use dry_run=true to see the plan, or hardware=cpu."
             )
+    if index is not None:
+        torch.cuda.set_device(index)
     properties = torch.cuda.get_device_properties(torch.cuda.current_device())
     free, _ = torch.cuda.mem_get_info()
     return Device(properties.name, free + torch.cuda.memory_reserved(), properties.major + properties.minor / 10)

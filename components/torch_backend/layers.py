@@ -106,7 +106,8 @@ class Layers(Generic[Layer]):
             with torch.cuda.stream(copy_stream):
                 return to_device(weights, self.device), copy_stream.record_event()
 
-        with ThreadPoolExecutor(1) as worker:
+        # A new thread's current device is the first one.
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(compute_stream.device,)) as worker:
             pending = [worker.submit(fetch, name, compute_stream.record_event()) for name in names[:1]]
             for index in range(len(names)):
                 if index + 1 < len(names):

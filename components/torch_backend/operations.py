@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -36,6 +36,14 @@ class Findings:
     folder: Path | None = None
     checked: set[Hashable] = field(default_factory=set)
     fastest: dict[Hashable, DenseAttention] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Share:
+    """A part of a forward: some rows for the passes, and attention with each of these numbers of heads."""
+
+    runs: tuple[Run, ...]
+    heads: frozenset[int]
 
 
 class Operations:
@@ -111,19 +119,29 @@ class Operations:
         tiles = sequential_tiles(layout.rows, dense_rows)
         return SolAttention(policy, tiles, dense_rows, self.reader(tiles, self.device), self.dense)
 
-    def check(self, policy: AttentionPolicy, layout: Layout, weight_format: TorchFormat | None = None) -> None:
+    def check(
+        self,
+        policy: AttentionPolicy,
+        layout: Layout,
+        weight_format: TorchFormat | None = None,
+        share: Share | None = None,
+    ) -> None:
         """Compile each fast kernel and compare it with its PyTorch statement, once for each device and shape."""
 
         def run() -> None:
-            check = KernelCheck(self.config, layout.runs(), self.device, self.dtype)
+            check = KernelCheck(self.config, share.runs if share else layout.runs(), self.device, self.dtype)
             if self.fuses_passes:
                 check.passes(self.passes, self.has_fp8)
             if isinstance(weight_format, Fp8):  # Transformer Engine has a trial of its own
                 check.products(weight_format, self.passes)
-            check.attention(self.attention(policy, layout))
+            for heads in share.heads if share else (self.config.heads,):
+                own = replace(
+                    check, config=replace(self.config, heads=heads), runs=layout.runs(), one_product=not share
+                )
+                own.attention(self.attention(policy, layout))
 
         # Not the prompt, or every request would pay for a check.
-        self._once((policy, layout.geometry, layout.given, isinstance(weight_format, Fp8)), run)
+        self._once((policy, layout.geometry, layout.given, isinstance(weight_format, Fp8), share and share.heads), run)
 
     def check_decoder(self, tiles: int, rows: int) -> None:
         def run() -> None:

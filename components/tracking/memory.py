@@ -4,6 +4,7 @@ import ctypes
 import gc
 import re
 import threading
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Self
 
@@ -54,9 +55,13 @@ def host_memory_limit() -> int:
     return min([int(psutil.virtual_memory().total), *limits])
 
 
-def host_memory_free() -> int:
+def host_memory_free(with_children: bool = False) -> int:
     """What this process holds or could take without pushing other programs out."""
-    return min(host_memory_limit(), int(psutil.virtual_memory().available + psutil.Process().memory_info().rss))
+    held = psutil.Process().memory_info().rss
+    for child in psutil.Process().children() if with_children else ():
+        with suppress(psutil.Error):  # it has just ended
+            held += child.memory_info().rss
+    return min(host_memory_limit(), int(psutil.virtual_memory().available + held))
 
 
 def trim_host_memory() -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Literal
 
 from components.tracking.terminal import ForgivingStream, printable
@@ -77,6 +78,16 @@ class Progress:
     def warn(self, message: str) -> None:
         self._emit("warning", message)
 
+    def repeat(self, event: Event) -> None:
+        """Another process's event, as one of this series."""
+        with self._lock:
+            if event.event == "stage":
+                self.stage(event.stage or "")
+            elif event.event == "progress":
+                self.advance(event.done or 0, event.total or 0)
+            else:
+                self._emit(event.event, event.message)
+
     def close(self) -> None:
         with self._lock:
             self._closed.set()
@@ -102,25 +113,39 @@ class Progress:
 
 @contextmanager
 def open_progress(kind: str, *observers: Observer) -> Iterator[Progress]:
-    """`json` prints one object a line. `bar` is a bar on a terminal, and plain lines in a pipe or a log file."""
-    stream = ForgivingStream(sys.stderr)
-    bar = _Bar(stream) if kind == "bar" and _can_redraw(stream) else None
-    displays: dict[str, Observer] = {
-        "bar": (bar or _PlainLines(stream)).show,
-        "json": lambda event: print(json.dumps(asdict(event)) + "\n", end="", file=stream),
-    }
-    progress = Progress(*([displays[kind]] if kind in displays else []), *observers)
-    try:
+    with Display(kind).progress("", *observers) as progress:
         yield progress
-    finally:
-        progress.close()
-        if bar:
-            bar.finish_stage()
+
+
+class Display:
+    """`json` prints one object a line. `bar` is a bar on a terminal, and plain lines in a pipe or a log file.
+
+    Jobs that run at once share one, and each has its name in what is shown of it.
+    """
+
+    def __init__(self, kind: str) -> None:
+        self._kind, self._stream = kind, ForgivingStream(sys.stderr)
+        self._bars = _Bars(self._stream) if kind == "bar" and _can_redraw(self._stream) else None
+
+    @contextmanager
+    def progress(self, job: str = "", *observers: Observer) -> Iterator[Progress]:
+        prefix, named = (f"job {job}: ", {"job": job}) if job else ("", {})
+        displays: dict[str, Observer] = {
+            "bar": partial(self._bars.show, prefix) if self._bars else _PlainLines(self._stream, prefix).show,
+            "json": lambda event: print(json.dumps(asdict(event) | named) + "\n", end="", file=self._stream),
+        }
+        progress = Progress(*([displays[self._kind]] if self._kind in displays else []), *observers)
+        try:
+            yield progress
+        finally:
+            progress.close()
+            if self._bars:
+                self._bars.finish_stage(prefix)
 
 
 class _PlainLines:
-    def __init__(self, stream: ForgivingStream) -> None:
-        self._stream = stream
+    def __init__(self, stream: ForgivingStream, prefix: str) -> None:
+        self._stream, self._prefix = stream, prefix
         self._last_line_at = 0.0
 
     def show(self, event: Event) -> None:
@@ -130,17 +155,18 @@ class _PlainLines:
         if is_routine and event.elapsed - self._last_line_at < PLAIN_LINE_SECONDS:
             return
         self._last_line_at = event.elapsed
-        self._stream.write(f"[{event.elapsed:6.1f}s] {_describe(event)}\n")
+        self._stream.write(f"[{event.elapsed:6.1f}s] {self._prefix}{_describe(event)}\n")
 
 
-class _Bar:
-    """The current stage's bar, which leaves a line with the stage's time behind."""
+class _Bars:
+    """For each job its current stage's bar, which leaves a line with the stage's time behind."""
 
     def __init__(self, stream: ForgivingStream) -> None:
         # Imported here, since only a terminal needs it and refusals should be quick.
         from rich import progress
         from rich.console import Console
 
+        self._lock, self._tasks = threading.RLock(), dict[str, progress.Task]()
         self._bar = progress.Progress(
             progress.TextColumn("{task.description:<17}", markup=False),
             progress.BarColumn(bar_width=28),
@@ -155,23 +181,26 @@ class _Bar:
             speed_estimate_period=3600,  # the default of 30 s never sees two slow steps
         )
 
-    def show(self, event: Event) -> None:
-        if event.event == "stage":
-            self.finish_stage()
-            self._bar.add_task(printable(event.stage or ""), total=None)
-            self._bar.start()
-        elif event.event in ("note", "warning"):
-            style = "yellow" if event.event == "warning" else None
-            self._bar.console.print(_describe(event), style=style, soft_wrap=True)
-        elif event.total:
-            for task in self._bar.task_ids:
-                self._bar.update(task, completed=event.done, total=event.total)
+    def show(self, prefix: str, event: Event) -> None:
+        with self._lock:
+            if event.event == "stage":
+                self.finish_stage(prefix)
+                self._bar.add_task(prefix + printable(event.stage or ""), total=None)
+                self._tasks[prefix] = self._bar.tasks[-1]
+                self._bar.start()
+            elif event.event in ("note", "warning"):
+                style = "yellow" if event.event == "warning" else None
+                self._bar.console.print(prefix + _describe(event), style=style, soft_wrap=True)
+            elif event.total and prefix in self._tasks:
+                self._bar.update(self._tasks[prefix].id, completed=event.done, total=event.total)
 
-    def finish_stage(self) -> None:
-        for task in self._bar.tasks:
-            self._bar.stop()
-            self._bar.remove_task(task.id)
-            self._bar.console.print(f"{task.description:<17} {task.elapsed:6.1f} s", style="dim")
+    def finish_stage(self, prefix: str) -> None:
+        with self._lock:
+            if task := self._tasks.pop(prefix, None):
+                if not self._tasks:
+                    self._bar.stop()
+                self._bar.remove_task(task.id)
+                self._bar.console.print(f"{task.description:<17} {task.elapsed:6.1f} s", style="dim")
 
 
 def duration(seconds: float) -> str:

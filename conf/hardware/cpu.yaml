@@ -4,6 +4,8 @@ hardware:
   _target_: components.hardware.Hardware
   backend: torch
   device: cpu
+  devices: 1
+  split: auto
   dtype: float32
   kernels: fast
   fuse_passes: true

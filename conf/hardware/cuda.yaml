@@ -8,6 +8,8 @@ hardware:
   _target_: components.hardware.Hardware
   backend: torch
   device: cuda
+  devices: 1
+  split: auto
   dtype: bfloat16
   kernels: fast
   fuse_passes: true

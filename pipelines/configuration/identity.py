@@ -19,6 +19,7 @@ from pipelines.configuration.stages import shipped_stages
 _NO_PART_OF_IT = (
     *("model.width", "model.height", "model.frames", "model.trained_frames", "model.prompt", "model.keyframe_prompt"),
     *("model.adapters", "model.download_again", "hardware.assumed_memory_gib", "hardware.default_canvas_limit"),
+    *("hardware.devices", "hardware.split"),  # only the number of ranks counts
 )
 
 
@@ -38,6 +39,8 @@ def identify(settings: Settings, request: Request) -> Tree:
     layers = {f"adapter.layers.{i}" if i else "adapter": layer for i, layer in enumerate(settings.adapters)}
     for group, chosen in (groups | optional | layers | {"hardware": settings.hardware}).items():
         values |= {key: value for key, value in _set_fields(chosen, group) if key not in _NO_PART_OF_IT}
+    if settings.hardware.ranks > 1:
+        values["hardware.devices"] = settings.hardware.ranks
     if list(stages.items()) != list(shipped_stages("generate").items()):
         values["pipeline.stages"] = [
             [s.name, stages[s.name]["_target_"], s.reads, s.constants] for s in settings.stages

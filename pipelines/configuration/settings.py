@@ -4,7 +4,7 @@ import inspect
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 import platformdirs
@@ -111,6 +111,7 @@ class Settings:
     hardware: Hardware
     logger: Logger
     stages: tuple[Stage, ...]
+    stage_nodes: Tree  # what they were read from
     driver: str  # the function that feeds the session
     exact: dict[str, object]  # the settings that take each lossy option to its exact counterpart
     drew_seed: bool
@@ -121,6 +122,18 @@ class Settings:
     unresolved: Tree
     config_dir: str | None
     search_path: tuple[str, ...]  # the overrides that tell Hydra of more folders
+
+    def __getstate__(self) -> Tree:
+        """What a stage declares holds functions without names, so another process reads the stages again."""
+        return vars(self) | {"stages": ()}
+
+    def __setstate__(self, state: Tree) -> None:
+        vars(self).update(state, stages=read_stages(state["stage_nodes"]))
+
+    def pinned(self, prompt: str) -> "Settings":
+        """For another process, which can read neither this one's pipes nor its environment."""
+        request = replace(self.request, prompt=prompt, prompt_file=None, keyframe_opening=False)
+        return replace(self, request=request, run=replace(self.run, cache_dir=str(self.run.cache.folder)))
 
 
 def read_settings(
@@ -167,6 +180,7 @@ def read_settings(
         hardware=instantiate(resolved["hardware"], "hardware"),
         logger=instantiate(resolved["logger"], "logger"),
         stages=read_stages(resolved["pipeline"].get("stages", {})),
+        stage_nodes=resolved["pipeline"].get("stages", {}),
         driver=resolved["pipeline"].get("driver", ONE_JOB),
         exact=exact,
         drew_seed=drew_seed,

@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from components.errors import H3Error, ResourceError
 from components.files import format_bytes
 from components.h3.attention import AttentionPolicy, Dense, Sol, Trained
 from components.hardware import require_hardware
-from components.request import resolve_request
 from components.tracking.progress import Progress
 from pipelines.configuration.composer import Composer
 from pipelines.configuration.overrides import ROOT, to_override
@@ -23,7 +22,7 @@ from pipelines.log import Log
 from pipelines.planning.choices import check_backend, check_capability
 from pipelines.planning.placement import plan_memory
 from pipelines.planning.plan import Plan
-from pipelines.record import Finding, Record
+from pipelines.record import Record
 from pipelines.session import Session, wire
 
 MIN_KEYFRAME_PSNR = 25  # the bundled models reach 30 dB and more
@@ -35,22 +34,47 @@ def examine(
     if settings.run.dry_run:
         return session.run(settings, folder, progress, cancel)
     check_backend(settings)
-    request = resolve_request(settings.request, settings.model, settings.hardware.default_canvas_limit)
-    plan, log = session.plan(settings, request, wire(settings), offline=True), Log(folder, progress, cancel)
-    findings: list[Finding] = []
-    for name, check in _Doctor(session, plan).checks():
-        try:
-            with log.stage(name, once=True, backend=None):
-                findings.append({"name": name, "ok": True, "text": machine.anonymous(check())})
-        except Exception as error:  # a broken driver or library raises almost anything, and the report must go on
-            text = str(error) if isinstance(error, H3Error) else f"{error!r:.300} Please report it with this output."
-            findings.append({"name": name, "ok": False, "text": machine.anonymous(text)})
-            if name == "device":
-                break
+    settings = replace(settings, hardware=replace(settings.hardware, split="clip"))  # so that every device is tried
+    plan, log = session.replan(settings, offline=True), Log(folder, progress, cancel)
+    log.add({"choices": settings.choices, "findings": []})
+    _try(log, "machine", machine.system)
+    _try(log, "packages", machine.packages)
+    _try(log, "disk", lambda: machine.require_disks(plan.disk_needs()))
+    try:
+        require_hardware(settings.hardware, settings.choices["hardware"])
+        if crew := session.crew(settings, log):
+            crew.call(_examine_device, log, settings.run.cache.folder, settings.pinned(plan.request.prompt))
+        else:
+            _examine_device(session, log, settings)
+    except Exception as error:
+        _find(log, "device", False, _words_for(error))
     session.unload()
-    log.add({"choices": settings.choices, "findings": findings})
-    failed = [f"{finding['name']}: {finding['text']}" for finding in findings if not finding["ok"]]
+    failed = [f"{own['name']}: {own['text']}" for own in log.account.facts["findings"] if not own["ok"]]
     return log.record("failed", {"kind": "resource", "message": " ".join(failed)}) if failed else log.record("ok")
+
+
+def _examine_device(session: Session, log: Log, settings: Settings) -> None:
+    doctor = _Doctor(session, session.replan(settings, offline=True))
+    if _try(log, "device", doctor.device):
+        for name, check in doctor.checks():
+            _try(log, name, check)
+
+
+def _try(log: Log, name: str, check: Callable[[], str]) -> bool:
+    try:
+        with log.stage(name, once=True, backend=None):
+            return _find(log, name, True, check())
+    except Exception as error:  # a broken driver or library raises almost anything, and the report must go on
+        return _find(log, name, False, _words_for(error))
+
+
+def _find(log: Log, name: str, ok: bool, text: str) -> bool:
+    log.account.facts["findings"].append({"name": name, "ok": ok, "text": machine.anonymous(text)})
+    return ok
+
+
+def _words_for(error: Exception) -> str:
+    return str(error) if isinstance(error, H3Error) else f"{error!r:.300} Please report it with this output."
 
 
 @dataclass
@@ -59,15 +83,12 @@ class _Doctor:
     plan: Plan
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
-        yield from (("machine", machine.system), ("packages", machine.packages))
-        yield "disk", lambda: machine.require_disks(self.plan.disk_needs())
-        yield from (("device", self.device), ("memory", self.memory))
-        yield from self.engine.backend.trials(self.weight_format, self.plan.transformer.attention)
+        yield "memory", self.memory
+        yield from self.engine.trials(self.weight_format, self.plan.transformer.attention)
         yield from (("bundled model", self.render), ("estimate", self.estimate))
 
     @cached_property
     def engine(self) -> Engine:
-        require_hardware(self.plan.settings.hardware, self.plan.settings.choices["hardware"])
         return self.session.engine(self.plan.settings)
 
     @cached_property
@@ -94,6 +115,7 @@ class _Doctor:
         chosen |= {"vsa": "sol"} if isinstance(attention, Sol) else {}
         own = ("hardware.dtype", "hardware.kernels", "hardware.fuse_passes", "quantization.", "vsa.precision")
         chosen |= {key: value for key, value in settings.values.items() if key.startswith(own)}
+        chosen["hardware.devices"] = settings.hardware.ranks
         with tempfile.TemporaryDirectory() as folder:
             chosen |= {"first_frame": ROOT / "bundled/sample.png", "cache_dir": Path(folder, "cache")}
             small = Composer(settings.config_dir, settings.search_path).settings(
@@ -121,4 +143,6 @@ class _Doctor:
             blocks,
             plan.weights_of("video_decoder"),
         )
-        return timing.estimate(self.engine.backend, self.weight_format, plan.settings.hardware.device == "cpu", *work)
+        hardware = plan.settings.hardware
+        alone = timing.estimate(self.engine.backend, self.weight_format, hardware.device == "cpu", *work)
+        return f"on one of the devices, {alone}" if hardware.ranks > 1 else alone

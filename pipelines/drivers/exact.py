@@ -41,10 +41,14 @@ class ExactRun:
 
     def render(self, session: Session, progress: Progress, cancel: threading.Event | None = None) -> None:
         with run_folder.claim(self.folder.parent, wait=True):
-            if not run_folder.is_finished(self.folder):
-                progress.note("Rendering the exact run to measure against.")
-                if error := session.run(self.settings, self.folder, progress, cancel)["error"]:
-                    raise RequestError(error["message"])
+            self.render_unshared(session, progress, cancel)
+
+    def render_unshared(self, session: Session, progress: Progress, cancel: threading.Event | None) -> None:
+        """For a caller that alone renders this one, and so need not keep the others waiting."""
+        if not run_folder.is_finished(self.folder):
+            progress.note("Rendering the exact run to measure against.")
+            if error := session.run(self.settings, self.folder, progress, cancel)["error"]:
+                raise RequestError(error["message"])
 
     def take_from(self, job: Path) -> None:
         """A job that is exact already."""

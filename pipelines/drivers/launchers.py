@@ -41,19 +41,20 @@ class Launcher:
         assert isinstance(content, dict)
         return {str(key): value for key, value in content.items()}
 
-    def run(self, tasks: Sequence[Task], while_waiting: Callable[[], None]) -> None:
+    def run(self, tasks: Sequence[Task], gpus: Sequence[int], while_waiting: Callable[[], None]) -> None:
+        """`gpus` has the number that each task uses."""
         if not tasks:
             return
         # The workers are new processes, which must find this code.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
         if "submitit" in self.config["_target_"]:
-            self._submit(tasks, while_waiting)
+            self._submit(tasks, gpus, while_waiting)
         else:
             numbers = ["hydra.sweeper.params=null", f"+task_number=range({len(tasks)})"]
             task = partial(_run_numbered, tasks)
             application(self.composer.loader).multirun(CONFIG_NAME, task, self.overrides + numbers, False)
 
-    def _submit(self, tasks: Sequence[Task], while_waiting: Callable[[], None]) -> None:
+    def _submit(self, tasks: Sequence[Task], gpus: Sequence[int], while_waiting: Callable[[], None]) -> None:
         """Not through Hydra's plug-in, which stops waiting at the first lost job and cancels none."""
         import submitit
         from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
@@ -63,9 +64,16 @@ class Launcher:
         config = {key if key in common else f"{cluster}_{key}": value for key, value in config.items()}
         timeouts = {key: config.pop(key) for key in config.keys() & {"slurm_max_num_timeout"}}
         executor = submitit.AutoExecutor(config.pop("submitit_folder"), cluster, **timeouts)
-        executor.update_parameters(**config)
-        pending = executor.submit_array([_Requeued(task) for task in tasks])
+        # A cluster that counts GPUs in another way is left to the user's own setting.
+        counts_gpus = cluster == "slurm" and not (config.get("slurm_gres") or config.get("slurm_gpus_per_task"))
+        pending: list[submitit.Job[None]] = []
         try:
+            for count in sorted(set(gpus)):
+                more = {"gpus_per_node": count} if counts_gpus and count > (config["gpus_per_node"] or 1) else {}
+                executor.update_parameters(**config | more)
+                pending += executor.submit_array(
+                    [_Requeued(t) for t, own in zip(tasks, gpus, strict=True) if own == count]
+                )
             while pending := [job for job in pending if not job.done()]:
                 while_waiting()
                 time.sleep(POLL_SECONDS)

@@ -26,7 +26,7 @@ def run_job(
 ) -> Record:
     record = session.run(settings, folder, progress, cancel)
     job, error = session.job, record["error"]
-    if not (job and job.backend and job.has_saved) or (error and error["kind"] == "cancelled"):
+    if not (job and job.has_started and job.has_saved) or (error and error["kind"] == "cancelled"):
         return record
     exact = None
     if wants_distances(settings) and not error:

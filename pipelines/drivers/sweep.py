@@ -1,14 +1,16 @@
 """A multirun: every job is checked first, they run here or through a launcher, and their folders become the summary."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from components.errors import H3Error, RequestError
-from components.tracking.progress import Progress, duration, open_progress
+from components.tracking.progress import Display, Progress, duration, open_progress
 from components.tracking.sweep_summary import SweepSummary
 from pipelines import run_folder
 from pipelines.configuration.composer import Composer
@@ -21,9 +23,12 @@ from pipelines.drivers.sweep_jobs import (
     cache_growth,
     check_jobs,
     compose_jobs,
+    gpus_of,
     require_same_files,
     weights_of,
+    workers_of,
 )
+from pipelines.drivers.workers import share_out
 from pipelines.log import Log
 from pipelines.record import SCHEMA, Failure, Record
 from pipelines.session import Session, wire
@@ -46,7 +51,10 @@ def run_sweep(
         require_same_files(sweep.contents, jobs[0].settings)
         if growth := cache_growth(jobs):
             progress.note(growth)
-        if launcher and not run.dry_run:
+        has_workers = any(workers_of(job.settings) for job in jobs)
+        if launcher and has_workers:
+            progress.warn("The launcher runs each job on one device. To give a job several: hardware.split=clip")
+        if (launcher or has_workers) and not run.dry_run:
             _download_for_workers(session, jobs, progress)
 
     with run_folder.claim(folder):
@@ -55,7 +63,7 @@ def run_sweep(
         if launcher:
             waiting = [job for job in jobs if not run_folder.is_finished(job.folder)]
             tasks = [partial(_work, job.overrides, composer.config_dir, job.folder, job.swept) for job in waiting]
-            launcher.run(tasks, sweep.summary.refresh)
+            launcher.run(tasks, [gpus_of(job.settings) for job in waiting], sweep.summary.refresh)
         else:
             sweep.run()
         session.unload()
@@ -80,6 +88,7 @@ class _Sweep:
     unmeasured: list[SweepJob] = field(default_factory=list)  # finished, and waiting for their exact run
 
     def __post_init__(self) -> None:
+        self._lock, self._begun, self._done = threading.Lock(), 0, 0
         finished = [
             (job, run_folder.read_result(job.folder)) for job in self.jobs if run_folder.is_finished(job.folder)
         ]
@@ -87,26 +96,40 @@ class _Sweep:
         self.unmeasured += [job for job, record in finished if job.exact and "distances" not in record]
 
     def run(self) -> None:
-        work = self._in_order()
-        started = time.monotonic()
-        for done, item in enumerate(work):
-            self.session.jobs_to_come = len(work) - done
-            left = f", about {duration((time.monotonic() - started) / done * (len(work) - done))} left" if done else ""
-            with open_progress(item.settings.run.progress) as progress:
-                require_same_files(self.contents, item.settings)
-                if isinstance(item, ExactRun):
-                    with suppress(H3Error):  # each of its jobs tries again, and records why it failed
-                        item.render(self.session, progress)
-                else:
-                    shown = " ".join(f"{key}={value}"[:60] for key, value in item.swept.items())
-                    progress.note(f"Job {item.folder.name} ({done + 1} of {len(work)}{left}): {shown}")
-                    self._render(item, progress)
-                self._measure(
-                    [job for job in self.unmeasured if job.exact and run_folder.is_finished(job.exact.folder)], progress
-                )
-            self.summary.refresh()
-        with open_progress(self.jobs[0].settings.run.progress) as progress:
-            self._measure(list(self.unmeasured), progress)
+        work, display = self._in_order(), Display(self.jobs[0].settings.run.progress)
+        self._total, self._started = len(work), time.monotonic()
+        for cards, items in groupby(work, lambda item: workers_of(item.settings)):
+            if cards:
+                self.session.unload()
+                share_out([partial(self._do, display, item) for item in items], cards, self.summary.refresh)
+            else:
+                for item in items:
+                    self._do(display, item, self.session, None)
+                    self.summary.refresh()
+        with display.progress() as progress:
+            self._measure(self.session, lambda exact: True, progress)
+
+    def _do(
+        self, display: Display, item: SweepJob | ExactRun, session: Session, cancel: threading.Event | None
+    ) -> None:
+        with self._lock:
+            self._begun += 1
+            number, done, contents = self._begun, self._done, set(self.contents)
+        session.jobs_to_come = self._total - done
+        with display.progress(item.folder.name[:8] if session.seat else "") as progress:
+            require_same_files(contents, item.settings)
+            if isinstance(item, ExactRun):
+                with suppress(H3Error):  # each of its jobs tries again, and records why it failed
+                    item.render_unshared(session, progress, cancel)
+            else:
+                pace = (time.monotonic() - self._started) / max(done, 1)
+                left = f", about {duration(pace * (self._total - done))} left" if done else ""
+                shown = " ".join(f"{key}={value}"[:60] for key, value in item.swept.items())
+                progress.note(f"Job {item.folder.name} ({number} of {self._total}{left}): {shown}")
+                self._render(session, item, progress, cancel)
+            self._measure(session, lambda exact: run_folder.is_finished(exact.folder), progress)
+        with self._lock:
+            self._done += 1
 
     def _in_order(self) -> list[SweepJob | ExactRun]:
         """What is left to do. The exact runs that no job already is go with the jobs that have their weights."""
@@ -123,25 +146,29 @@ class _Sweep:
             by_weights.setdefault(weights_of(item.settings), []).append(item)
         return [item for items in by_weights.values() for item in items]
 
-    def _render(self, job: SweepJob, progress: Progress) -> None:
-        record = _run(self.session, job, progress)
-        self.contents |= record.get("contents", {}).items() if record["status"] == "ok" else set()
+    def _render(self, session: Session, job: SweepJob, progress: Progress, cancel: threading.Event | None) -> None:
+        record = _run(session, job, progress, cancel)
+        with self._lock:
+            self.contents |= record.get("contents", {}).items() if record["status"] == "ok" else set()
         if job.exact and record["status"] == "ok":
             if arithmetic_of(job.settings) == job.exact.arithmetic:
                 job.exact.take_from(job.folder)
-            self.unmeasured.append(job)
-        else:
-            _follow_up(self.session, job, record, None, progress)
+            with self._lock:
+                self.unmeasured.append(job)
+        elif not (cancel and cancel.is_set()):
+            _follow_up(session, job, record, None, progress)
 
-    def _measure(self, jobs: list[SweepJob], progress: Progress) -> None:
+    def _measure(self, session: Session, is_ready: Callable[[ExactRun], bool], progress: Progress) -> None:
+        with self._lock:
+            jobs = [job for job in self.unmeasured if job.exact and is_ready(job.exact)]
+            self.unmeasured = [job for job in self.unmeasured if job not in jobs]
         for job in jobs:
-            self.unmeasured.remove(job)
-            _follow_up(self.session, job, run_folder.read_result(job.folder), job.exact, progress)
+            _follow_up(session, job, run_folder.read_result(job.folder), job.exact, progress)
 
 
-def _run(session: Session, job: SweepJob, progress: Progress) -> Record:
-    record = session.run(job.settings, job.folder, progress, refused="skipped", facts={"swept": job.swept})
-    if error := record["error"]:
+def _run(session: Session, job: SweepJob, progress: Progress, cancel: threading.Event | None = None) -> Record:
+    record = session.run(job.settings, job.folder, progress, cancel, refused="skipped", facts={"swept": job.swept})
+    if (error := record["error"]) and error["kind"] != "cancelled":
         progress.warn(f"Job {job.folder.name}: {error.get('traceback', '')}{error['message']}")
     return record
 

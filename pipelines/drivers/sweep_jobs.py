@@ -46,6 +46,9 @@ def compose_jobs(listed: Sequence[Listed], composer: Composer, folder: Path) -> 
             seed = ((saved_about(folder / str(number)) or {}).get("identity") or {}).get("seed", settings.request.seed)
             overrides = [*(o for o in overrides if key_of(o) != "seed"), f"seed={seed}"]
             settings = composer.settings(overrides)
+        if settings.hardware.split == "auto" and settings.hardware.ranks > 1:
+            overrides = [*(o for o in overrides if key_of(o) != "hardware.split"), "++hardware.split=jobs"]
+            settings = composer.settings(overrides)
         jobs.append(SweepJob(folder / str(number), overrides, settings))
     shared = set.intersection(*(set(job.overrides) for job in jobs))
     for job in jobs:
@@ -104,4 +107,15 @@ def cache_growth(jobs: Sequence[SweepJob]) -> str | None:
 
 def weights_of(settings: Settings) -> str:
     hardware = replace(settings.hardware, placement="auto")
-    return repr((hardware, settings.model.path, settings.model.transformer, settings.adapters, settings.quantization))
+    weights = settings.model.path, settings.model.transformer, settings.adapters, settings.quantization
+    return repr((hardware, hardware.cards, hardware.ranks, *weights))
+
+
+def workers_of(settings: Settings) -> tuple[int, ...]:
+    """The devices that take one job each, if there are several."""
+    return settings.hardware.cards if len(settings.hardware.cards) > settings.hardware.ranks else ()
+
+
+def gpus_of(settings: Settings) -> int:
+    """How many must be visible to the job."""
+    return max(settings.hardware.cards[: settings.hardware.ranks]) + 1 if settings.hardware.device == "cuda" else 0

@@ -11,6 +11,7 @@ from components.h3.attention import Trained
 from components.h3.geometry import FPS
 from components.h3.tiles import count_video_tiles
 from components.machine import disks
+from components.shares import length, shares
 from components.weights.adapters.adapter import Adapter
 from components.weights.adapters.report import planned
 from components.weights.sources.tiny_decoder import ADDRESS, DOWNLOAD_BYTES
@@ -28,7 +29,10 @@ def plan_facts(plan: Plan, memory: MemoryPlan) -> Record:
     places = [files.model.root, *(file for part in plan.parts.values() for file in part.source.files)]
     places += [files.source.location, *(adapter.file for adapter in files.adapters)] if plan.denoising else []
     facts: Record = {
-        "estimated_memory_bytes": {stage: need._asdict() for stage, need in memory.needs.items()},
+        "estimated_memory_bytes": {
+            stage: need._asdict() | ({"other_devices": memory.others[stage].device} if memory.others else {})
+            for stage, need in memory.needs.items()
+        },
         "available_memory_bytes": memory.available._asdict(),
         "revisions": {place.repository: place.commit for place in places if place.repository and place.commit},
         "downloads": {str(file): size for file, size in plan.downloads().items()},
@@ -62,6 +66,7 @@ def print_plan(plan: Plan, graph: Graph, memory: MemoryPlan) -> None:
         ("Choices", " ".join(f"{group}={option}" for group, option in plan.settings.choices.items() if option)),
         ("Canvas", f"{geometry.width}x{geometry.height}, {geometry.frames} frames ({geometry.frames / FPS:.2f} s)"),
     ]
+    lines += _device_lines(plan)
     if denoising := plan.denoising:
         film = plan.request.film
         rows = f"{film.window.video_rows:,} video, {film.window.audio_rows:,} audio, "
@@ -93,13 +98,32 @@ def print_plan(plan: Plan, graph: Graph, memory: MemoryPlan) -> None:
     for label, text in [*lines, ("", "")]:
         console.print(f"{label:<13}{text}".rstrip())
 
-    table = Table("Stage", "Follows", "Device (estimate)", "Host (estimate)", box=None, pad_edge=False)
+    hardware = plan.settings.hardware
+    first, others = hardware.cards[0], bool(memory.others) and hardware.device != "cpu"
+    devices = [f"GPU {first}", "Others"] if others else ["Device (estimate)"]
+    table = Table("Stage", "Follows", *devices, "Host (estimate)", box=None, pad_edge=False)
     for stage in graph.stages:
         follows = ", ".join(sorted({*stage.sources, *stage.after} - set(INPUTS)))
-        table.add_row(stage.name, follows, *(format_bytes(size) if size else "" for size in memory.needs[stage.name]))
+        need = memory.needs[stage.name]
+        sizes = (need.device, memory.others[stage.name].device, need.host) if others else need
+        table.add_row(stage.name, follows, *(format_bytes(size) if size else "" for size in sizes))
     device, host = map(format_bytes, memory.available)
-    table.add_row("available", "", "" if plan.settings.hardware.device == "cpu" else device, host)
+    table.add_row("available", "", *["" if hardware.device == "cpu" else device] * len(devices), host)
     console.print(table, soft_wrap=False)
+
+
+def _device_lines(plan: Plan) -> Iterator[tuple[str, str]]:
+    hardware = plan.settings.hardware
+    cards = f"{'GPUs' if hardware.device == 'cuda' else 'processes'} {', '.join(map(str, hardware.cards))}"
+    if plan.workers > 1:
+        yield "Devices", f"{cards} take one job each. The host's memory is that of them all."
+    elif hardware.ranks > 1:
+        yield "Devices", f"{cards} share the clip. The host's memory is that of them all."
+        if plan.denoising:
+            heads = shares(plan.files.config.heads, hardware.ranks)
+            yield "", f"Heads of each: {', '.join(str(length(own)) for own in heads)}"
+    elif hardware.cards != (0,):
+        yield "Devices", f"{'GPU' if hardware.device == 'cuda' else 'process'} {hardware.cards[0]}"
 
 
 def _to_keep_in_memory(plan: Plan, graph: Graph, memory: MemoryPlan) -> Iterator[str]:

@@ -35,8 +35,9 @@ class Need(NamedTuple):
 @dataclass(frozen=True)
 class MemoryPlan:
     holdings: Holdings
-    needs: dict[str, Need]
+    needs: dict[str, Need]  # of the first rank's device, and of the host for all ranks and workers together
     available: Need
+    others: dict[str, Need]  # of each other rank of a split clip
 
     def share_used(self) -> float:
         return max(used / have for need in self.needs.values() for used, have in zip(need, self.available, strict=True))
@@ -58,13 +59,18 @@ def plan_memory(plan: Plan, graph: Graph, device_bytes: int | None, reuse: bool)
     hardware, footprints = plan.settings.hardware, [declared.memory(plan) for declared in graph.declared]
     available = _available(hardware, device_bytes)
     # Pinned memory cannot be paged out, so it must not count on what other programs are using.
-    pinnable = available.host if hardware.host_memory_gib else host_memory_free()
+    pinnable = available.host if hardware.host_memory_gib else host_memory_free(with_children=hardware.cards != (0,))
+    shared = [own if own.on_every_rank else Footprint() for own in footprints]
     blocks = plan.files.config.blocks if plan.denoising else 1
     options = [dict(_options(model, hardware, reuse, blocks)) for model in get_args(LargeModel)]
     tried = []
     for held in sorted(product(*options), key=lambda held: sum(map(dict.__getitem__, options, held))):
         holdings: Holdings = dict(zip(get_args(LargeModel), held, strict=True))
-        candidate = MemoryPlan(holdings, dict(_needs(graph, footprints, holdings, hardware, reuse)), available)
+        needs = dict(_needs(graph, footprints, holdings, hardware, reuse))
+        others = dict(_needs(graph, shared, holdings, hardware, reuse)) if hardware.ranks > 1 else {}
+        for stage, (device, host) in needs.items():
+            needs[stage] = Need(device, plan.workers * host + (hardware.ranks - 1) * others.get(stage, Need(0, 0)).host)
+        candidate = MemoryPlan(holdings, needs, available, others)
         pins = any(holding.on_host for holding in held)
         if not pins or max(need.host for need in candidate.needs.values()) <= COMFORTABLE_SHARE * pinnable:
             if candidate.share_used() <= COMFORTABLE_SHARE:

@@ -48,6 +48,7 @@ class Plan:
     denoising: TransformerPlan | None  # None if no stage declares the transformer
     warnings: tuple[str, ...]
     jobs_to_come: int = 1  # this one among them
+    workers: int = 1  # the jobs that run on this machine at once, each taken to need what this one does
 
     @cached_property
     def cache(self) -> Cache:

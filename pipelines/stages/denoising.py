@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from components import saved_steps
-from components.backend import Array, Backend, Conditioning, forward
+from components.backend import Array, Backend, Conditioning
 from components.errors import NumericError
 from components.given.film import Film
 from components.given.latents import as_rows, beginning
@@ -18,7 +18,7 @@ from components.h3.config import AUDIO_CHANNELS, PATCH_WIDTH
 from components.h3.layout import Floats, Layout, sound_rows
 from components.h3.sampling import Streams, sample
 from components.h3.schedule import Schedule
-from components.h3.step_cache import ResidualReuse, StepCache
+from components.h3.step_cache import StepCache
 from components.h3.tiles import box_order
 from components.h3.windows import Window
 from components.latents import Latents, Noise
@@ -70,8 +70,9 @@ def denoise(
         conditioning = Conditioning(layout, attention, text.text, given, model.modulation)
         arithmetic = replace(engine.hardware, memory_gib=None, host_memory_gib=None)
         heard = () if held is None else (hashlib.sha256(held.tobytes()).hexdigest(),)
+        split = (arithmetic.ranks,) if arithmetic.ranks > 1 else ()
         saved = saved_steps.SavedSteps(
-            cache, conditioning, (model.key, seed, schedule, step_cache, arithmetic, *heard), log
+            cache, conditioning, (model.key, seed, schedule, step_cache, arithmetic, *heard, *split), log
         )
         render = partial(loop.run, conditioning, noise, held, saved, index * schedule.steps)
         if use_cache and len(film.windows) > 1:
@@ -113,7 +114,7 @@ class _Loop:
 
         def predict(video: Array, audio: Array, step: int) -> tuple[Array, Array]:
             audio = audio if held_rows is None else held_rows
-            return forward(predictor, video, audio, step, log.stop_if_cancelled, reuse)
+            return forwards(video, audio, step, log.stop_if_cancelled)
 
         done, rows = 0, with_audio_noise(layout.pack_video(noise.draw(*geometry.video_shape)))
         if state := saved.load():
@@ -121,10 +122,8 @@ class _Loop:
             log.note(f"Going on from step {before + done} of {self.total}, where an earlier run stopped.")
             log.add({"saved_steps": before + done})
 
-        audio = slice(layout.video_start if layout.holds_audio else layout.audio_start, layout.video_start)
-        streams = audio, slice(layout.video_start, layout.rows)
-        reuse = ResidualReuse(self.step_cache, schedule.steps, streams, backend.magnitude) if self.step_cache else None
-        predictor = self.model.transformer.predictor(conditioning)
+        forwards = self.engine.forwards(self.model.transformer, conditioning, self.step_cache)
+        reuse = forwards.reuse
         log.tick(before + done, self.total)
         times = [time.perf_counter()]
         for step in sample(predict, rows, schedule, fresh_noise, done):
@@ -143,7 +142,7 @@ class _Loop:
         saved.discard()
         self.facts["step_seconds"] += np.diff(times).tolist()
         self.facts["skipped_steps"] += [before + step for step in reuse.skipped] if reuse else []
-        self.facts |= {"kernels": predictor.kernels(), "exact_share": predictor.exact_share()}
+        self.facts |= {"kernels": forwards.predictor.kernels(), "exact_share": forwards.exact_share()}
         sound = layout.unpack_audio(backend.to_numpy(rows.audio)) if held is None else held
         return Latents(layout.unpack_video(backend.to_numpy(rows.video)), sound)
 

@@ -34,16 +34,8 @@ def gather_files(
     engine: Engine,
     log: Log,
 ) -> Prepared:
-    files, packing, backend = transformer.files, transformer.packing, engine.backend
+    files, prepared = transformer.files, prepared_files(transformer, use_cache, cache, engine, log)
     source, adapters = files.source, files.adapters
-
-    def prepare() -> Prepared:
-        weight_format = transformer.quantization.build(packing.dtype) or backend.unquantized()
-        weights = source, adapters, files.config, packing, weight_format
-        return Prepared(*weights, backend.merge_device, use_cache, files.require_unchanged, cache, log)
-
-    prepared = engine.keep("files", (files, packing, use_cache), prepare)
-    prepared.cache, prepared.log = cache, log
     # Adapters come first: they are small, and one that is refused should not cost the other downloads.
     download({adapter.file: adapter.size for adapter in adapters}, log)
     in_memory = engine.has("transformer", prepared.identity)
@@ -68,6 +60,19 @@ def gather_files(
         check_payload(source)
     if "text" in parts:
         engine.has("text_encoder", parts["text"].identity)
+    return prepared
+
+
+def prepared_files(transformer: TransformerPlan, use_cache: bool, cache: Cache, engine: Engine, log: Log) -> Prepared:
+    files, packing, backend = transformer.files, transformer.packing, engine.backend
+
+    def prepare() -> Prepared:
+        weight_format = transformer.quantization.build(packing.dtype) or backend.unquantized()
+        weights = files.source, files.adapters, files.config, packing, weight_format
+        return Prepared(*weights, backend.merge_device, use_cache, files.require_unchanged, cache, log)
+
+    prepared = engine.keep("files", (files, packing, use_cache), prepare)
+    prepared.cache, prepared.log = cache, log
     return prepared
 
 

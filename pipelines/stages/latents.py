@@ -21,7 +21,7 @@ def save_latents(latents: Latents, log: Log) -> Latents:
         rescue = Path(tempfile.mkdtemp(prefix="h3run-rescued-"))
         latents.save(rescue / LATENTS)
         shutil.copytree(log.folder / ".hydra", rescue / ".hydra")
-        command = f"{log.finishing_command} {shlex.quote(f'replay={rescue}')}"
+        command = f"{log.account.finishing_command} {shlex.quote(f'replay={rescue}')}"
         raise ResourceError(f"{error} The latents are saved in {rescue}. To finish the run: {command}") from error
     return latents
 

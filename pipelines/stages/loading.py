@@ -37,31 +37,36 @@ def load_transformer(
     keyframes: Keyframes = (),
 ) -> Reported[LoadedTransformer]:
     in_memory, hit = engine.has("transformer", files.identity), files.is_converted()
-
-    def build(holding: Holding) -> Transformer:
-        # An unquantized copy is no quicker to read than its source, unless that would be converted in every forward.
-        if files.use_cache and not files.packing.as_arrived and (files.packing.quantized or holding.reads_every_step):
+    # An unquantized copy is no quicker to read than its source, unless that would be converted in every forward.
+    is_worth_caching = files.packing.quantized or engine.holdings["transformer"].reads_every_step
+    # With the weights in memory, what is left, such as staging them, is done for every request.
+    with nullcontext() if in_memory else log.loading():
+        wanted = files, transformer.schedule, film.gives_pictures or bool(keyframes)
+        table, facts = engine.keep("modulation", wanted, lambda: _modulation(*wanted, transformer, log))
+        if is_worth_caching and files.use_cache and not (in_memory or files.packing.as_arrived):
             try:
                 files.convert(transformer.size.stored_bytes)
             except CacheUnwritable as error:
                 log.warn(f"The converted weights are not cached. {error}")
+        model = held_transformer(files, engine, log)
+    merges: list[MergeReport] = engine.keep("merges", files.identity, list)
+    return Reported(
+        LoadedTransformer(model, table, f"{files.entry.folder.name} {files.weight_format}"),
+        facts | _facts(files, merges, hit, in_memory, log),
+    )
+
+
+def held_transformer(files: Prepared, engine: Engine, log: Log) -> Transformer:
+    def build(holding: Holding) -> Transformer:
         units = files.units(pinned=engine.hardware.device == "cuda" and not holding.on_host)
         built = engine.backend.transformer(files.config, units.read, files.weight_format, holding)
         built.occupy(log.tick)
         engine.keep("merges", files.identity, units.reports)
         return built
 
-    # With the weights in memory, what is left, such as staging them, is done for every request.
-    with nullcontext() if in_memory else log.loading():
-        wanted = files, transformer.schedule, film.gives_pictures or bool(keyframes)
-        table, facts = engine.keep("modulation", wanted, lambda: _modulation(*wanted, transformer, log))
-        model = engine.model("transformer", files.identity, build)
-        model.occupy(log.tick)
-    merges: list[MergeReport] = engine.keep("merges", files.identity, list)
-    return Reported(
-        LoadedTransformer(model, table, f"{files.entry.folder.name} {files.weight_format}"),
-        facts | _facts(files, merges, hit, in_memory, log),
-    )
+    model = engine.model("transformer", files.identity, build)
+    model.occupy(log.tick)
+    return model
 
 
 @Declared(

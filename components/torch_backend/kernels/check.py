@@ -40,6 +40,7 @@ class KernelCheck:
     runs: tuple[Run, ...]
     device: torch.device
     dtype: torch.dtype
+    one_product: bool = True  # queries, keys and values lie side by side in each row
 
     def passes(self, fused: Passes, fp8: bool) -> None:
         for quantized in {False, fp8}:
@@ -201,7 +202,7 @@ class KernelCheck:
         """Queries and keys have been normalized by then, so only the values have peaks."""
         q, k, v = self._noise(self._row_count, 3, self.config.heads, self.config.head_dim).unbind(1)
         self._add_peaks_(v)
-        return q, k, v
+        return (q, k, v) if self.one_product else (q.contiguous(), k.contiguous(), v.contiguous())
 
     def _add_peaks_(self, x: Tensor) -> None:
         """Only in every other sampled row: a peak hides the rest of its row once that is normalized or quantized."""

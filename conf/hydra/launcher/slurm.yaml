@@ -1,4 +1,4 @@
-# One Slurm task with one GPU for each job. Set hydra.launcher.partition and the like for your cluster.
+# One Slurm task for each job, with as many GPUs as it uses. Set hydra.launcher.partition and the like for your cluster.
 defaults:
   - submitit_slurm
   - _self_

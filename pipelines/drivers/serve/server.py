@@ -36,3 +36,4 @@ def serve(
         return work(session, settings, options, folder, progress, cancel)
     finally:
         session.keeps_models = kept_models
+        session.unload()

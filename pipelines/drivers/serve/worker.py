@@ -22,6 +22,7 @@ from pipelines import run_folder
 from pipelines.configuration.settings import Settings
 from pipelines.drivers.serve.requests import Requests
 from pipelines.drivers.single import run_job
+from pipelines.log import Log
 from pipelines.record import Failure, Record, unstarted
 from pipelines.session import Session
 
@@ -39,11 +40,11 @@ def work(
     progress.close()  # an idle server needs no heartbeat, but its notes still go there
     with open_socket(options) as listener, run_folder.claim(folder):
         progress.note("Starting.")
-        backend = session.engine(settings).backend
-        backend.import_libraries()
+        if not session.crew(settings, log := Log(folder, progress, cancel)):
+            session.engine(settings).backend.import_libraries()
         gc.freeze()  # a collection that walked the libraries would hold up every reply. No model is loaded yet.
         atexit.register(gc.unfreeze)  # or Triton reports its own objects as leaked
-        requests = Requests(settings, options, folder, backend.device.memory_bytes)
+        requests = Requests(settings, options, folder, session.device(settings, log).memory_bytes)
         store = Store(folder, options.max_queue, progress.warn)
         service = Service(store, options, requests.check({}), requests.check, requests.public, settings.request.overlap)
         for own in store.waiting():  # the config may have changed since they were queued

@@ -1,0 +1,36 @@
+"""`hardware.split=jobs`: a warm session on each device, which takes the next piece of work when it is free."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from queue import SimpleQueue
+
+from pipelines.session import Seat, Session
+
+Work = Callable[[Session, threading.Event], None]
+
+
+def share_out(work: Sequence[Work], cards: Sequence[int], after_each: Callable[[], None]) -> None:
+    """The threads only plan and wait: each session's stages run in a process of its own."""
+    sessions = [Session(seat=Seat(card, min(len(cards), len(work)))) for card in cards[: len(work)]]
+    free, cancel = SimpleQueue[Session](), threading.Event()
+    for session in sessions:
+        free.put(session)
+
+    def do(piece: Work) -> None:
+        session = free.get()
+        try:
+            piece(session, cancel)
+        finally:
+            free.put(session)
+
+    pool = ThreadPoolExecutor(len(sessions), "worker")
+    try:
+        for finished in as_completed([pool.submit(do, piece) for piece in work]):
+            finished.result()
+            after_each()
+    finally:
+        cancel.set()
+        pool.shutdown(cancel_futures=True)
+        for session in sessions:
+            session.unload()

@@ -1,0 +1,110 @@
+"""Ranks and workers that die, stall or run out of memory, and parents that are killed."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import h3run
+from tests.support.ranks import ranks
+from tests.support.runs import ROOT, UNDECODED, result_of
+
+TWO = {"hardware__devices": 2, "width": 32, "height": 32}
+FAULTY_STAGES = """
+import torch
+
+
+def exhaust(follower):
+    torch.empty(2**50)
+
+
+def on_the_second_rank(engine):
+    engine.team.ask(exhaust)
+
+
+def wait(log, engine):
+    log.note("waiting")
+    __import__("time").sleep(600)
+"""
+
+
+def failure(settings, stage, harm):
+    """The error, and the seconds from the harm to it."""
+    harmed = []
+
+    def watch(event):
+        if event["stage"] == stage and not harmed and len(ranks()) == 2:
+            harm()
+            harmed.append(time.monotonic())
+
+    with pytest.raises(h3run.RenderError) as caught:
+        h3run.render(settings=settings, on_progress=watch)
+    assert caught.value.kind == "resource" and ranks() == []
+    return str(caught.value), time.monotonic() - harmed[0]
+
+
+@pytest.fixture
+def only(tmp_path, monkeypatch):
+    """A pipeline of one faulty stage, which spares the ranks the libraries of the encoder and the decoders."""
+    (tmp_path / "faulty.py").write_text(FAULTY_STAGES)
+    (tmp_path / "conf/pipeline").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def pipeline(function, reads):
+        stage = {"_target_": f"faulty.{function}", "reads": reads}
+        (tmp_path / "conf/pipeline/faulty.yaml").write_text(json.dumps({"stages": {"faulty": stage}}))
+        return tmp_path / "conf"
+
+    return pipeline
+
+
+@pytest.mark.parametrize(("stage", "rank"), [("start", 0), ("download", 1), ("denoise", 1), ("decode_video", 0)])
+def test_a_killed_rank_ends_the_run_and_is_named(run, stage, rank):
+    long = {"denoise": {"model__steps": 500}, "decode_video": {"frames": 362, "model__steps": 1}}.get(stage, {})
+    settings = run.settings(**TWO, **long)
+    message, seconds = failure(settings, stage, lambda: ranks()[rank].kill())
+    assert message.startswith(f"Rank {rank} was killed by signal 9") and f"the stage {stage}" in message
+    assert seconds < 10
+    assert result_of(settings["output_dir"])["error"]["message"] == message
+    assert not list(settings["output_dir"].glob("*video.mp4*"))
+    assert ("To finish the run" in message) == (stage == "decode_video")
+
+
+def test_a_stalled_rank_is_named(run, monkeypatch):
+    monkeypatch.setenv("H3RUN_STALL_SECONDS", "8")
+    message, _ = failure(run.settings(**TWO, **UNDECODED), "start", lambda: ranks()[1].suspend())
+    assert message.startswith("Rank 1 stalled") and "H3RUN_STALL_SECONDS" in message
+
+
+def test_a_rank_that_runs_out_of_memory_is_named(only):
+    config_dir = only("on_the_second_rank", {"engine": "engine"})
+    with pytest.raises(h3run.RenderError, match="Rank 1 ran out of memory in the stage faulty"):
+        h3run.render(settings={"pipeline": "faulty", "hardware.devices": 2}, config_dir=config_dir)
+
+
+def test_no_rank_outlives_a_killed_parent(only, tmp_path, monkeypatch):
+    config_dir = only("wait", {"log": "log", "engine": "engine"})
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    command = [sys.executable, ROOT / "run.py", "--config-dir", config_dir, "pipeline=faulty", "hardware.devices=2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as parent:
+        assert any("waiting" in line for line in parent.stderr)
+        orphans = ranks(parent.pid)
+        parent.send_signal(signal.SIGKILL)
+    deadline = time.monotonic() + 10
+    while any(map(is_running, orphans)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert [is_running(orphan) for orphan in orphans] == [False, False]
+    assert not list((tmp_path / "temporary").glob("h3run-*"))
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
