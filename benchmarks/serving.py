@@ -29,6 +29,7 @@ from components.serving.shapes import Video
 from components.serving.store import JOB, Job, Store
 
 CLIENTS, POLL_SECONDS = 50, 0.25
+TURNS = 61  # one render varies by more than the server adds
 PARTS = ("overhead", "polling", "memory", "listing")
 Rows = Iterator[list[str]]
 
@@ -78,7 +79,7 @@ def overhead(url: str, server: psutil.Process, settings: dict[str, object], fold
     ratios: dict[str, list[float]] = {"time": [], "CPU time": []}
     with h3run.Session(settings) as session:
         session.render(output_dir=folder / "warm")
-        for turn in range(9):
+        for turn in range(TURNS):
             start, cpu = time.perf_counter(), time.process_time()
             session.render(f"A red ball {turn}", output_dir=folder / str(turn))
             direct, direct_cpu = time.perf_counter() - start, time.process_time() - cpu
@@ -88,7 +89,7 @@ def overhead(url: str, server: psutil.Process, settings: dict[str, object], fold
             ratios["time"].append((time.perf_counter() - start) / direct)
             ratios["CPU time"].append((sum(server.cpu_times()[:2]) - cpu) / direct_cpu)
     for kind, own in ratios.items():
-        spread = f"{statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})"
+        spread = "{1:.2f} (quartiles {0:.2f} and {2:.2f})".format(*statistics.quantiles(own))
         yield [f"A served request over a warm `Session.render`, in {kind}", spread, "1.1"]
 
 
