@@ -58,13 +58,14 @@ def cut_windows(geometry: Geometry, count: int, overlap: int, earlier_frames: in
 
 def decode_in_pieces(decode: Callable[[Floats], Floats], latents: Floats, window: Geometry) -> Floats:
     """A film's sound in about one window's memory. The decoder is local, so with margins the pieces join exactly."""
-    total, own = latents.shape[-1], max(window.audio_latents - 2 * SOUND_MARGIN, SOUND_MARGIN)
-    if total <= window.audio_latents:
+    total, size = latents.shape[-1], max(window.audio_latents, 3 * SOUND_MARGIN)
+    if total <= size:
         return decode(latents)
-    pieces = []
-    for start in range(0, total, own):
-        first, stop = max(start - SOUND_MARGIN, 0), min(start + own + SOUND_MARGIN, total)
-        samples = decode(np.ascontiguousarray(latents[..., first:stop]))
-        hop = samples.shape[-1] // (stop - first)
-        pieces.append(samples[..., (start - first) * hop : (start - first + own) * hop])
-    return np.concatenate(pieces, axis=-1)
+    # Every piece has one size, so each reuses the memory and the convolution plans of the one before.
+    for first in [*range(0, total - size, size - 2 * SOUND_MARGIN), total - size]:
+        samples = decode(np.ascontiguousarray(latents[..., first : first + size]))
+        hop, margin = samples.shape[-1] // size, SOUND_MARGIN if first else 0
+        if not first:
+            waveform = np.empty((*samples.shape[:-1], total * hop), samples.dtype)
+        waveform[..., (first + margin) * hop : (first + size) * hop] = samples[..., margin * hop :]
+    return waveform

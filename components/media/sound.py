@@ -47,7 +47,7 @@ def carry_sound(waveform: NDArray[np.float32], frames: int, sample_rate: int) ->
     rate = next((rate for rate in _AAC_RATES if rate >= sample_rate), _AAC_RATES[-1])
     samples = np.zeros((2, samples_in(frames, rate)), np.float32)
     kept = resample(waveform[:, : samples_in(frames, sample_rate)], sample_rate, rate)[:, : samples.shape[1]]
-    samples[:, : kept.shape[1]] = kept.clip(-1, 1)
+    kept.clip(-1, 1, out=samples[:, : kept.shape[1]])
     return Sound(samples, rate, ())
 
 
