@@ -1,7 +1,7 @@
 # Every target sets up .venv first. `make run ARGS="seed=1"` passes settings on.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIP_ARGS)
 # MLX's own BLAS for Linux is some fifty times slower than the system's OpenBLAS.
 OPENBLAS := $(firstword $(wildcard /usr/lib/*/openblas-pthread/libopenblas.so.0))
 
