@@ -60,7 +60,7 @@ def test_pinning_counts_only_on_memory_that_is_free(monkeypatch):
     monkeypatch.setattr(placement, "host_memory_limit", lambda: 128 * GIB)
     kept = []
     for free in (120, 30):
-        monkeypatch.setattr(placement, "host_memory_free", lambda free=free: free * GIB)
+        monkeypatch.setattr(placement, "host_memory_free", lambda with_children, free=free: free * GIB)
         kept.append(plan(hardware="h100", keep_loaded=True)["resolved"]["kept_on_host"])
     assert ["text_encoder" in models for models in kept] == [True, False]
 
