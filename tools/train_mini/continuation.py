@@ -1,7 +1,7 @@
 """`mini_long`: `mini`, taught to go on from the end of a clip that it is given as a guide."""
 
 import random
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -37,7 +37,7 @@ def continued(request: Request, rng: random.Random) -> Request:
     (overlap,) = rng.choices(list(OVERLAPS), [4, 1])
     elapsed = (world.FRAMES - overlap) * rng.choice([1, 1, 2, 3])
     scene = replace(request.scene, first_bounce=(request.scene.first_bounce - elapsed) % request.scene.period)
-    video, audio = latents.rows_of(Later(*astuple(scene), elapsed))
+    video, audio = latents.rows_of(Later(**asdict(scene), elapsed=elapsed))
     seen = torch.arange(network.VIDEO_ROWS) < OVERLAPS[overlap] * network.GRID**2
     heard = (torch.arange(world.AUDIO_LATENTS) < round(overlap * world.AUDIO_LATENTS / world.FRAMES)).repeat(2)
     return replace(
