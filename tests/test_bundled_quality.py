@@ -1,9 +1,14 @@
 """A few of the benchmark's requests, so that a regression in prompting, keyframes or sync fails the suite."""
 
+import random
+
+import numpy as np
 import pytest
 
-from benchmarks.mini_quality import FAST, MINI, Trial, median_gap
-from tools.train_mini import judge
+import h3run
+from benchmarks.mini_quality import FAST, MINI, Trial, median_gap, prompt_for
+from benchmarks.windows import Films, holds
+from tools.train_mini import judge, world
 
 
 @pytest.fixture(scope="module")
@@ -33,3 +38,13 @@ def test_a_first_frame_chooses_the_colours_that_the_prompt_leaves_open(trial: Tr
     clips = trial.clips(MINI, "first_frame", "A ball bouncing")
     assert trial.likeness(clips, "first_frame") >= 25
     assert trial.colour(clips) == 100
+
+
+def test_the_ball_flies_on_across_most_joins(tmp_path):
+    rng = random.Random("held-out requests")
+    with h3run.Session({"model": "mini_long"}) as session:
+        render = Films(session, tmp_path).frames
+        films = [render(prompt=prompt_for(world.random_scene(rng)), seed=1000 + 2 * i, windows=2) for i in range(5)]
+    assert sum(map(holds, films)) >= 3
+    cuts = [np.concatenate([film[: world.FRAMES]] * 2) for film in films]
+    assert not any(map(holds, cuts)), "the measure must tell a join from a cut"
