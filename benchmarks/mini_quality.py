@@ -60,6 +60,11 @@ def prompt_for(scene: world.Scene) -> str:
     return f"The {scene.ball} ball {sky}, bouncing on {scene.ground}"
 
 
+def held_out_scenes(count: int) -> list[world.Scene]:
+    rng = random.Random("held-out requests")
+    return [world.random_scene(rng) for _ in range(count)]
+
+
 def percent(hits: list[bool]) -> float:
     return 100 * statistics.mean(hits)
 
@@ -68,9 +73,8 @@ class Trial:
     """Requests that training never saw: new scenes, seeds and wording. Each clip is rendered once."""
 
     def __init__(self, folder: Path, count: int) -> None:
-        rng = random.Random("held-out requests")
         self.folder = folder
-        self.scenes = [world.random_scene(rng) for _ in range(count)]
+        self.scenes = held_out_scenes(count)
         self.videos: dict[str, Path] = {}
 
     def clip(self, index: int, settings: Settings, keyframe: str | None, prompt: str | None) -> Clip:

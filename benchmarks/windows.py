@@ -5,7 +5,6 @@ Prints each figure beside its target, and exits with 1 if any is missed.
 
 import argparse
 import math
-import random
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 import h3run
-from benchmarks.mini_quality import Figure, prompt_for
+from benchmarks.mini_quality import Figure, held_out_scenes, prompt_for
 from components.media.mp4 import read_frames, read_sound
 from tools.train_mini import judge, world
 
@@ -60,10 +59,14 @@ def holds(frames: judge.Array) -> bool:
     return all(step <= np.nanmax([0, *steps]) for step in at_join)
 
 
+def held_out_requests(requests: int) -> list[tuple[str, int]]:
+    """Prompts and seeds. A film's second window takes the seed in between."""
+    return [(prompt_for(scene), 1000 + 2 * index) for index, scene in enumerate(held_out_scenes(requests))]
+
+
 def joins(films: Films, requests: int) -> Iterator[Figure]:
-    rng, held = random.Random("held-out requests"), {"overlap=22": 0, "overlap=5": 0, "last-frame chaining": 0}
-    for index in range(requests):
-        prompt, seed = prompt_for(world.random_scene(rng)), 1000 + 2 * index
+    held = {"overlap=22": 0, "overlap=5": 0, "last-frame chaining": 0}
+    for prompt, seed in held_out_requests(requests):
         first = films.render(prompt=prompt, seed=seed)
         following = {"prompt": prompt, "seed": seed + 1}
         for overlap in (22, 5):

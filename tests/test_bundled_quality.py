@@ -1,13 +1,11 @@
 """A few of the benchmark's requests, so that a regression in prompting, keyframes or sync fails the suite."""
 
-import random
-
 import numpy as np
 import pytest
 
 import h3run
-from benchmarks.mini_quality import FAST, MINI, Trial, median_gap, prompt_for
-from benchmarks.windows import Films, holds
+from benchmarks.mini_quality import FAST, MINI, Trial, median_gap
+from benchmarks.windows import Films, held_out_requests, holds
 from tools.train_mini import judge, world
 
 
@@ -41,10 +39,9 @@ def test_a_first_frame_chooses_the_colours_that_the_prompt_leaves_open(trial: Tr
 
 
 def test_the_ball_flies_on_across_most_joins(tmp_path):
-    rng = random.Random("held-out requests")
     with h3run.Session({"model": "mini_long"}) as session:
         render = Films(session, tmp_path).frames
-        films = [render(prompt=prompt_for(world.random_scene(rng)), seed=1000 + 2 * i, windows=2) for i in range(5)]
+        films = [render(prompt=prompt, seed=seed, windows=2) for prompt, seed in held_out_requests(5)]
     assert sum(map(holds, films)) >= 3
     cuts = [np.concatenate([film[: world.FRAMES]] * 2) for film in films]
     assert not any(map(holds, cuts)), "the measure must tell a join from a cut"
