@@ -5,7 +5,7 @@ import json
 import re
 
 from tests.serving.servers import running
-from tests.support.ranks import ranks
+from tests.support.ranks import has_exited, ranks
 from tests.support.runs import identical, in_process, latents_of, result_of
 
 DYING_STAGE = """
@@ -51,14 +51,14 @@ def test_the_server_keeps_its_ranks_and_replaces_one_that_died(base_model, tmp_p
     with running(base_model, tmp_path / "jobs", tmp_path / "cache", {"hardware.devices": 2}) as server:
 
         def render():
-            name = server.http.post("/v1/videos", json={"prompt": "A cat"}).json()["id"]
-            assert server.finished(name)["status"] == "completed"
-            return result_of(tmp_path / "jobs" / name)
+            video = server.finished(server.create())
+            assert video["status"] == "completed", video["error"]
+            return result_of(tmp_path / "jobs" / video["id"])
 
         first = ranks()
         assert render()["weight_cache"]["in_memory"] and ranks() == first
         first[1].kill()
-        server.until(lambda: len(ranks()) == 1)
+        server.until(lambda: has_exited(first[1]))
         assert any("Rank 1 was killed" in warning for warning in render()["warnings"])
         assert len(ranks()) == 2 and not set(ranks()) & set(first)
 

@@ -6,11 +6,10 @@ import subprocess
 import sys
 import time
 
-import psutil
 import pytest
 
 import h3run
-from tests.support.ranks import ranks
+from tests.support.ranks import has_exited, ranks
 from tests.support.runs import ROOT, UNDECODED, result_of
 
 TWO = {"hardware__devices": 2, "width": 32, "height": 32}
@@ -97,14 +96,7 @@ def test_no_rank_outlives_a_killed_parent(only, tmp_path, monkeypatch):
         orphans = ranks(parent.pid)
         parent.send_signal(signal.SIGKILL)
     deadline = time.monotonic() + 10
-    while any(map(is_running, orphans)) and time.monotonic() < deadline:
+    while not all(map(has_exited, orphans)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert [is_running(orphan) for orphan in orphans] == [False, False]
+    assert [has_exited(orphan) for orphan in orphans] == [True, True]
     assert not list((tmp_path / "temporary").glob("h3run-*"))
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
