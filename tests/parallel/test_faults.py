@@ -46,6 +46,12 @@ def failure(settings, stage, harm):
     return str(caught.value), time.monotonic() - harmed[0]
 
 
+@pytest.fixture(autouse=True)
+def quick_heartbeat(monkeypatch):
+    """It is the only event while the ranks start, and on a fast machine they are up before the first one."""
+    monkeypatch.setattr("components.tracking.progress.HEARTBEAT_SECONDS", 0.1)
+
+
 @pytest.fixture
 def only(tmp_path, monkeypatch):
     """A pipeline of one faulty stage, which spares the ranks the libraries of the encoder and the decoders."""
