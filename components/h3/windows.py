@@ -7,6 +7,7 @@ import numpy as np
 
 from components.h3.geometry import Geometry, audio_latents_in, latent_frames_in
 from components.h3.layout import Floats
+from components.tracking.memory import trim_heap
 
 SOUND_MARGIN = 40  # latents. The released audio decoder sees about 30 to either side.
 
@@ -64,6 +65,7 @@ def decode_in_pieces(decode: Callable[[Floats], Floats], latents: Floats, window
     # Every piece has one size, so each reuses the memory and the convolution plans of the one before.
     for first in [*range(0, total - size, size - 2 * SOUND_MARGIN), total - size]:
         samples = decode(np.ascontiguousarray(latents[..., first : first + size]))
+        trim_heap()  # the holes that a piece leaves would add up over a film
         hop, margin = samples.shape[-1] // size, SOUND_MARGIN if first else 0
         if not first:
             waveform = np.empty((*samples.shape[:-1], total * hop), samples.dtype)

@@ -19,7 +19,6 @@ from components.latents import Latents, to_vae_scale
 from components.media.mp4 import write_mp4
 from components.media.sound import carry_sound, fit_sound
 from components.tracking.distances import psnr
-from components.tracking.memory import trim_heap
 from components.weights.cache.store import Cache
 from components.weights.inventory import PartFiles
 from components.weights.sources.tiny_decoder import TinyDecoder
@@ -46,13 +45,7 @@ def decode_audio(
         return soundtrack.samples, soundtrack.rate
     with log.loading():
         decode = engine.small_model("audio decoder", vae.identity, lambda: engine.backend.audio_decoder(vae.part))
-
-    def decode_piece(piece: Floats) -> Floats:
-        samples = decode(piece)
-        trim_heap()  # the holes that a piece leaves would add up over a film
-        return samples
-
-    waveform = decode_in_pieces(decode_piece, to_vae_scale(latents.audio, vae.part), window)
+    waveform = decode_in_pieces(decode, to_vae_scale(latents.audio, vae.part), window)
     return waveform, int(vae.part.config.get("sampling_rate", 32000))
 
 
