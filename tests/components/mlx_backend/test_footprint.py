@@ -26,7 +26,9 @@ def test_predicts_a_narrow_forward(backend, monkeypatch, chunk_rows):
     backend.reset_peak()
     before = backend.peak_bytes()
 
-    forward(predictor, *latents, 0)
+    # A forward holds more the further it is queued ahead of MLX's thread. The estimate is for the worst of a request.
+    for _ in range(30):
+        forward(predictor, *latents, 0)
 
     predicted = activation_bytes(config, layout.rows, 4, quantized=False, on_metal=False)
     assert backend.peak_bytes() - before == pytest.approx(predicted, rel=0.3)
