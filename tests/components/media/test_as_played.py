@@ -38,7 +38,9 @@ def read_as_hdr(tmp_path, signals, transfer):
         rgb = av.VideoFrame.from_ndarray(np.full((64, 64, 3), 65535 * signal, np.uint16), format="rgb48le")
         frames.append(rgb.reformat(format="yuv420p10le", dst_colorspace="ITU709", dst_color_range="MPEG"))
     tags = {"pix_fmt": "yuv420p10le", "colorspace": 1, "color_range": 1, "color_primaries": 9, "color_trc": transfer}
-    path = write_video(tmp_path / "clip", frames, 24, codec="libx265", **tags)
+    # With B-frames allowed, x265 gives a clip of one or two frames decoding times that differ from run to run.
+    options = {"x265-params": "log-level=none:qp=8:pools=none:bframes=0"}
+    path = write_video(tmp_path / "clip", frames, 24, codec="libx265", options=options, **tags)
     assert probe(path).warnings == ()
     return all_frames(path)[:, 32, 32].astype(int)
 
