@@ -28,7 +28,7 @@ from benchmarks.speed.bench import print_table
 from components.backends.hardware import Hardware, Holding
 from components.backends.torch.backend import TorchBackend
 from components.backends.torch.fp8 import Fp8
-from components.cache.checksums import load_verified, save_with_checksums
+from components.cache.entry import load_verified, save_with_checksums
 from components.h3.config import TransformerConfig
 from components.h3.schedule import Schedule, uniform
 from components.system.files import format_bytes

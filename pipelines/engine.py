@@ -8,8 +8,7 @@ from typing import Any, Generic, TypeVar, get_args
 
 from components.backends.hardware import Hardware, Holding, Holdings, LargeModel, keeps_small_models
 from components.backends.protocol import Backend, KeepsShare, Releasable
-from components.system.imports import collector_paused
-from components.system.memory import trim_host_memory
+from components.system.memory import collector_paused, trim_host_memory
 from components.system.read_ahead import ReadAhead
 from pipelines.devices.ranks import Ranks
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar
+from types import NoneType, SimpleNamespace, UnionType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union, get_args, get_origin
 
 from components.backends.hardware import Device
 from components.request.resolve import Request
 from components.system.errors import RequestError
+from components.system.fields import annotations_of
 from components.weights.model import PartName
-from pipelines.annotations import fits, hints, name_of, type_of_part
 from pipelines.config.instantiation import import_target, instantiate, typed
 from pipelines.config.overrides import Tree
 from pipelines.devices.ranks import Ranks
@@ -23,6 +24,7 @@ from pipelines.planning.footprint import Footprint
 
 if TYPE_CHECKING:
     from pipelines.planning.plan import Download, Plan
+
 
 INPUTS = ("settings", "plan", "engine", "log")  # what a stage can read beside the results of other stages
 
@@ -156,7 +158,7 @@ def _arguments(node: Node, values: Mapping[str, object]) -> dict[str, object]:
 
 def _annotations(call: Any) -> Mapping[str, object]:
     function = call.func if isinstance(call, partial) else call
-    return hints(function if inspect.isroutine(function) else type(function).__call__)
+    return annotations_of(function if inspect.isroutine(function) else type(function).__call__)
 
 
 def _check_wiring(node: Node, types: Mapping[str, object]) -> None:
@@ -182,3 +184,44 @@ def _check_wiring(node: Node, types: Mapping[str, object]) -> None:
                 f"The stage {node.name} is wired wrongly: {argument} must be {name_of(wanted)}, and {source} is "
                 f"{name_of(given)}."
             )
+
+
+def type_of_part(whole: object, parts: Sequence[str]) -> object:
+    """Returns the type of a dotted part, or None if it is not declared. A dataclass must have it."""
+    if not parts or not isinstance(whole, type):
+        return None if parts else whole
+    member = inspect.getattr_static(whole, parts[0], None)
+    getter = (
+        member.fget if isinstance(member, property) else member.func if isinstance(member, cached_property) else None
+    )
+    if getter is not None:
+        return type_of_part(annotations_of(getter).get("return"), parts[1:])
+    declared = annotations_of(whole)
+    if parts[0] not in declared and member is None and hasattr(whole, "__dataclass_fields__"):
+        raise AttributeError(f"{whole.__name__} has no part {parts[0]!r}")
+    return type_of_part(declared.get(parts[0]), parts[1:])
+
+
+def fits(given: object, wanted: object) -> bool:
+    """Says whether a value of one type can be passed as another. None stands for an unknown type, which always fits."""
+    if given in (None, Any) or wanted in (None, Any) or given == wanted:
+        return True
+    if get_origin(given) in (Union, UnionType):
+        return all(fits(member, wanted) for member in get_args(given))
+    if get_origin(wanted) in (Union, UnionType):
+        return any(fits(given, member) for member in get_args(wanted))
+    if get_origin(given) is Literal:
+        allowed = get_args(wanted) if get_origin(wanted) is Literal else ()
+        return all(value in allowed or (not allowed and fits(type(value), wanted)) for value in get_args(given))
+    inner, outer = get_origin(given) or given, get_origin(wanted) or wanted
+    if not isinstance(inner, type) or not isinstance(outer, type) or getattr(outer, "_is_protocol", False):
+        return True  # a type variable, an alias or a protocol says too little to refuse anything
+    if not issubclass(inner, outer):
+        return (inner, outer) == (int, float)
+    items, wanted_items = ([a for a in get_args(kind) if a is not ...] for kind in (given, wanted))
+    return len(items) != len(wanted_items) or all(map(fits, items, wanted_items))
+
+
+def name_of(kind: object) -> str:
+    text = "None" if kind is NoneType else kind.__name__ if isinstance(kind, type) else str(kind)
+    return re.sub(r"\b(\w+\.)+(?=\w)", "", text)

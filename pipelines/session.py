@@ -2,33 +2,34 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from components.backends.hardware import Device, Holdings, require_hardware
+from components.backends.protocol import Backend, fallbacks_reported_to
 from components.cache.store import changed_since
+from components.h3.config import TransformerConfig
 from components.request.resolve import Request
 from components.system.errors import Cancelled, RequestError
 from components.tracking.progress import Progress
 from components.weights.inventory import Inventory
 from components.weights.sources.location import outages_noted
-from components.weights.sources.recipe_table import Rows, table_with
+from components.weights.sources.recipes import Rows, table_with
 from pipelines.config.overrides import key_of
 from pipelines.config.settings import Settings
 from pipelines.devices.ranks import Ranks
 from pipelines.devices.workers import Workers
 from pipelines.engine import Engine
-from pipelines.execution import build_graph, run_stages
-from pipelines.graph import Graph
+from pipelines.graph import Graph, Node, build_node
 from pipelines.planning.choices import check_backend
-from pipelines.planning.display import plan_facts, print_plan
+from pipelines.planning.display import print_plan
 from pipelines.planning.placement import MemoryPlan, plan_memory
 from pipelines.planning.plan import Plan, check_device, make_plan
-from pipelines.planning.replayed import recipe_rows
+from pipelines.runs.composing import recipe_rows
 from pipelines.runs.folder import RunFolder
-from pipelines.runs.job import Job
+from pipelines.runs.job import Job, plan_facts
 from pipelines.runs.log import Log
 from pipelines.runs.record import DeviceFacts, Failure, Record, Status
 
@@ -163,8 +164,9 @@ class Session:
             settings.logger.check()
         if graph.writes:
             job.check_folder(request, finishes_in_place)
+        rows = recipe_rows(settings)
         with outages_noted(log.warn):
-            plan = self.plan(settings, request, graph, offline=settings.run.dry_run)
+            plan = self.plan(settings, request, graph, offline=settings.run.dry_run, rows=rows)
         for warning in plan.warnings:
             log.warn(warning)
         if not self.shared and len(settings.hardware.cards) > settings.hardware.ranks:
@@ -181,9 +183,9 @@ class Session:
         memory = self._place(plan, graph, self._open_device(plan, graph, log), log)
         memory.require_fit()
         if graph.writes:
-            job.claim_folder(request, finishes_in_place)
+            job.claim_folder(request, rows, finishes_in_place)
         job.has_started = True
-        self._run_stages(job, graph, plan, memory.holdings)
+        self._run_stages(job, graph, plan, rows, memory.holdings)
 
     def _open_device(self, plan: Plan, graph: Graph, log: Log) -> Device:
         log.progress.stage("start")
@@ -199,7 +201,7 @@ class Session:
         log.add(plan_facts(plan, memory))
         return memory
 
-    def _run_stages(self, job: Job, graph: Graph, plan: Plan, holdings: Holdings) -> None:
+    def _run_stages(self, job: Job, graph: Graph, plan: Plan, rows: Rows, holdings: Holdings) -> None:
         settings, log, gpus = job.settings, job.log, self._gpus(job.settings)
         with log.loading():
             log.add({"contents": plan.contents()})
@@ -208,7 +210,7 @@ class Session:
             return
         if job.owns_folder:  # a worker that is killed cannot remove its own
             job.cleanup.callback(job.folder.remove_partial_files)
-        arguments = settings.for_another_process(plan.request.prompt), holdings, gpus, self.jobs_to_come
+        arguments = settings.for_another_process(plan.request.prompt), rows, holdings, gpus, self.jobs_to_come
         log.add({"devices": self._workers.call(_run_in_worker, log, settings.run.cache.folder, *arguments)})
 
     def _tidy_up(self, job: Job, failure: Failure | None) -> None:
@@ -279,11 +281,79 @@ def _check_replayed_weights(settings: Settings, graph: Graph, log: Log) -> None:
 
 
 def _run_in_worker(
-    session: Session, log: Log, settings: Settings, holdings: Holdings, gpus: tuple[int, ...], jobs_to_come: int
+    session: Session,
+    log: Log,
+    settings: Settings,
+    rows: Rows,
+    holdings: Holdings,
+    gpus: tuple[int, ...],
+    jobs_to_come: int,
 ) -> DeviceFacts:
     """Runs a job that the parent process has planned, and whose notes and refusals it has given."""
     session.jobs_to_come, graph = jobs_to_come, build_graph(settings)
-    plan = session.plan(settings, settings.resolve_request(), graph, offline=False)
+    plan = session.plan(settings, settings.resolve_request(), graph, offline=False, rows=rows)
     facts = run_stages(graph, plan, holdings, gpus[session.ranks.rank], session.engine(settings), log)
     session.release()
     return facts
+
+
+def build_graph(settings: Settings) -> Graph:
+    """Has Hydra build the pipeline's stages, and wires them."""
+    nodes = [build_node(name, node) for name, node in settings.stage_nodes.items()]
+    return Graph(nodes, {"settings": Settings, "plan": Plan, "engine": Engine, "log": Log})
+
+
+def run_stages(graph: Graph, plan: Plan, holdings: Holdings, gpu: int, engine: Engine, log: Log) -> DeviceFacts:
+    """Runs the graph once, or as often as `repeats` says. Returns what was measured on this device."""
+    settings, ranks = plan.settings, engine.ranks
+    renders, decodes = plan.denoising is not None and graph.writes, "video_decoder" in plan.parts
+    ranks.start_job(decodes)
+    engine.place(holdings)
+    if renders or decodes:
+        with log.loading(), fallbacks_reported_to(log.warn):
+            # The first rank goes first, so that the others find its choice of the dense kernel in the cache.
+            ranks.from_first(lambda: _try_device(plan, engine.backend))
+            if not ranks.is_first:
+                _try_device(plan, engine.backend)
+
+    planned_bytes = max((need["device"] for need in log.facts.get("estimated_memory_bytes", {}).values()), default=0)
+    with outages_noted(log.warn), engine.backend.awake(), engine.backend.wired(planned_bytes):
+        first_seconds = _run_once(graph, settings, plan, engine, log)
+        if renders and settings.run.repeats > 1:
+            weight_cache = log.facts["weight_cache"]
+            # A timed request has a new prompt, so it must not find this one in the cache.
+            afresh = settings.changed({"prompt_cache": False}, {}, settings.origin.overrides)
+            afresh = replace(afresh, request=settings.request, run=replace(settings.run, prompt_cache=False))
+            graph = build_graph(afresh)
+            timed = [_run_once(graph, afresh, plan, engine, log) for _ in range(settings.run.repeats)]
+            log.summarize_repeats(first_seconds, timed)
+            log.add({"weight_cache": weight_cache})
+    name, peaks = engine.backend.device.name, log.facts["stage_memory_bytes"]
+    return {"index": gpu, "name": name, "stage_memory_bytes": peaks, "exchanged_bytes": ranks.exchanged_bytes}
+
+
+def _run_once(graph: Graph, settings: Settings, plan: Plan, engine: Engine, log: Log) -> dict[str, float]:
+    """Returns the seconds of each stage, and of the request."""
+
+    def watch(node: Node) -> AbstractContextManager[None]:
+        still_to_read: list[str] = []
+        for stage in graph.stages[graph.nodes.index(node) :]:
+            still_to_read += ["transformer"] if stage.needs_transformer else []
+            still_to_read += stage.parts(plan.request)
+        engine.read_ahead.want(still_to_read)
+        return log.stage(node.name, node.stage.once, engine.backend, node.stage.shown)
+
+    try:
+        graph.run({"settings": settings, "plan": plan, "engine": engine, "log": log}, watch, engine.ranks)
+    finally:
+        engine.read_ahead.want([])
+    return log.request_seconds()
+
+
+def _try_device(plan: Plan, backend: Backend) -> None:
+    """Launches a few kernels, so that a machine which cannot build them is spared the download."""
+    if plan.denoising is None:
+        backend.try_device(TransformerConfig(), backend.unquantized())
+        return
+    weight_format = plan.denoising.quantization.build(plan.settings.hardware.dtype)
+    backend.try_device(plan.files.config, weight_format or backend.unquantized())

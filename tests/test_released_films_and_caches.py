@@ -15,7 +15,7 @@ from PIL import Image
 
 import h3run
 from components.media.mp4 import read_sound
-from components.media.resampling import resample
+from components.media.sound import resample
 from tests.serving.servers import Server
 from tests.support.runs import ROOT, distance, latents_of, result_of
 

@@ -14,13 +14,11 @@ import torch
 from benchmarks.mlx.__main__ import preload_openblas
 from components.backends.mlx.arrays import from_torch
 from components.backends.mlx.modules import read_array
-from components.weights.formats.decoding import read_weights
-from components.weights.formats.encodings import Piece, find_weights
+from components.weights.formats.encodings import Piece, RowMap, find_weights
 from components.weights.formats.metadata import DeclaredStorage
-from components.weights.formats.names import RowMap
 from components.weights.formats.parsing import read_header
 from components.weights.formats.parts import Part
-from components.weights.formats.tensor_io import save_tensors
+from components.weights.formats.tensor_io import read_weights, save_tensors
 
 # Each shape of matrix in a layer of Qwen3-VL-32B, with how many of it there are.
 MATRICES = {(8192, 5120): 1, (1024, 5120): 2, (5120, 8192): 1, (25600, 5120): 2, (5120, 25600): 1}

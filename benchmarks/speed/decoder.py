@@ -21,9 +21,9 @@ from components.backends.hardware import Hardware, Holding
 from components.backends.torch.backend import TorchBackend
 from components.h3.decoding import PIXEL_MEAN, PIXEL_STD, TILE_LATENTS, WINDOW_LATENTS, chunk_windows, tile_spans
 from components.h3.geometry import Geometry
-from components.weights.formats.decoding import read_weights
 from components.weights.formats.parsing import read_header
 from components.weights.formats.parts import Part
+from components.weights.formats.tensor_io import read_weights
 
 CPU_CLIP = Geometry(448, 256, 56)
 Frames = NDArray[np.uint8]

@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks.speed.workload import Workload, layout_for
 from components.h3.attention import Dense
 from components.h3.config import TransformerConfig
-from components.weights.formats.names import find_module
+from components.weights.formats.checkpoint import find_module
 
 TIME_WIDTH = 64  # the time layers see one timestep, so their size does not show in the time
 FLOAT32_MODULES = ("video_in", "audio_in", "video_out", "audio_out", "time_in", "time_out")

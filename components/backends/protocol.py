@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
@@ -20,10 +21,17 @@ from components.weights.formats.parts import Part
 if TYPE_CHECKING:
     from torch import Tensor
 
+
 Array = Any  # a back end's own float32 array, which supports `+` and `*`
 Weights = dict[str, "Tensor"]
 Tick = Callable[[int, int], None]  # (done, total)
 Seen = tuple[Array, list[Array]]  # the pictures' embeddings, and what is added to them after each of the first layers
+
+
+Blocks = Callable[[Array, int], Iterator[Array]]  # like `Predictor.blocks`
+
+# It is outside `logging`'s tree of names, so a calling program's levels and handlers neither silence nor repeat it.
+_LOGGER = logging.Logger("h3run fallbacks")
 
 
 class Reporter(Protocol):
@@ -87,9 +95,6 @@ class Predictor(Protocol):
 
     def exact_share(self) -> float | None:
         """The share of key blocks that Sol read exactly, if Sol ran."""
-
-
-Blocks = Callable[[Array, int], Iterator[Array]]  # like `Predictor.blocks`
 
 
 def forward(
@@ -229,3 +234,23 @@ class Backend(Protocol):
 
     def peak_reserved_bytes(self) -> int:
         """The same, with the freed memory that the allocator keeps. This is nearer to what the driver reports."""
+
+
+def report_fallback(message: str) -> None:
+    """Says what failed and what runs in its place. Outside a job, this goes to standard error."""
+    _LOGGER.handle(logging.makeLogRecord({"msg": message, "levelno": logging.WARNING}))
+
+
+@contextmanager
+def fallbacks_reported_to(warn: Callable[[str], None]) -> Iterator[None]:
+    """Hands each report that is made inside the block to `warn`."""
+
+    def divert(record: logging.LogRecord) -> bool:
+        warn(record.getMessage())
+        return False
+
+    _LOGGER.addFilter(divert)
+    try:
+        yield
+    finally:
+        _LOGGER.removeFilter(divert)

@@ -1,4 +1,7 @@
-"""One entry of the cache: a folder that appears whole or not at all, and that is not removed while it is in use."""
+"""One entry of the cache: a folder that appears whole or not at all, and that is not removed while it is in use.
+
+Its JSON files and its tensors have checksums. Plans import this module, so it imports torch only to handle tensors.
+"""
 
 import fcntl
 import hashlib
@@ -13,9 +16,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from components.backends.protocol import Weights
 from components.cache import migrations
-from components.system.errors import H3Error, ResourceError
+from components.system.errors import DamagedError, H3Error, ResourceError
 from components.system.files import atomic, read_json, remove, write_json
+from components.weights.formats.header import StoredTensor
 from components.weights.formats.parsing import read_header
 
 FORMAT_VERSION = 1
@@ -202,3 +207,43 @@ class Entry:
         # The manifest goes first, so that no reader trusts the rest.
         for path in (self.folder / MANIFEST, self.folder, *self._partial_folders()):
             remove(path)
+
+
+def save_with_checksums(path: Path, tensors: Weights) -> None:
+    """Saves tensors, with the checksum of each in the file's header."""
+    from components.weights.formats.tensor_io import bytes_of, checksum_of, save_tensors
+
+    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    checksums = {name: checksum_of(name, tensor, [bytes_of(tensor)]) for name, tensor in contiguous.items()}
+    save_tensors(path, contiguous, checksums)
+
+
+def checksummed_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Returns where a file's tensors are stored. Each is verified when it is read."""
+    from components.weights.formats.tensor_io import ChecksummedTensor
+
+    try:
+        header = read_header(path)
+    except H3Error as error:
+        raise DamagedError(f"{path} is damaged") from error
+    if migrations.tensors_predate_checksums(header):
+        return header.tensors
+    if header.metadata.keys() != header.tensors.keys():
+        raise DamagedError(f"{path} is damaged")
+    return {
+        name: ChecksummedTensor(stored.file, stored.dtype, stored.shape, stored.offset, name, header.metadata[name])
+        for name, stored in header.tensors.items()
+    }
+
+
+def load_verified(path: Path, pinned: bool = False) -> Weights:
+    """Reads all of a file's tensors. Raises DamagedError if one is missing or does not match its checksum."""
+    from components.weights.formats.tensor_io import read_tensors
+
+    tensors = checksummed_tensors(path)
+    try:
+        return read_tensors(tensors, pinned)
+    except DamagedError:
+        raise
+    except ResourceError as error:  # another run removed or replaced the file after its header was read
+        raise DamagedError(f"{path} cannot be read") from error

@@ -35,6 +35,8 @@ Kind = Literal["weights", "encoders", "adaln", "time_embedders", "prompts", "pre
 
 REMEMBER_FROM_BYTES = 16 << 20
 
+ENTRY_LIST = "cache_entries.txt"
+
 
 @dataclass(frozen=True)
 class Cache:
@@ -203,3 +205,21 @@ def changed_since(contents: Mapping[str, str], store: Cache) -> list[str]:
     return [
         name for name, digest in contents.items() if Path(name).is_file() and file_digest(Path(name), store) != digest
     ]
+
+
+def list_entries(run_folder: Path, *entries: Entry) -> None:
+    """Adds entries to the run's list, if it keeps one. Call it before they are written."""
+    path = run_folder / ENTRY_LIST
+    if path.is_file():
+        with suppress(OSError), path.open("a") as file:  # a full disk is reported by the run's own files
+            file.writelines(f"{entry.folder.parent.name}/{entry.folder.name}\n" for entry in entries)
+
+
+def remove_listed_entries(run_folder: Path, cache: Cache) -> None:
+    """Removes the entries on the run's list. Another run that shared one makes it again."""
+    with suppress(OSError):
+        listed = (run_folder / ENTRY_LIST).read_text(errors="replace")
+        for name in {*re.findall(r"(?m)^(?:prompts|windows|steps)/[0-9a-f]{24}$", listed)}:
+            if (cache.folder / name).exists():
+                with suppress(CacheUnwritable):
+                    Entry(cache.folder / name).delete()

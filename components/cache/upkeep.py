@@ -1,11 +1,10 @@
 """`pipeline=cache`: listing, verifying and removing entries, and removing the downloads that they replace."""
 
-from pathlib import Path
 from typing import TypedDict
 
 from components.backends.protocol import Reporter
 from components.cache import migrations
-from components.cache.entry import Entry
+from components.cache.entry import Entry, load_verified
 from components.cache.store import Cache
 from components.system.errors import RequestError
 from components.system.files import format_bytes
@@ -29,7 +28,7 @@ def listing(cache: Cache, verify: bool, log: Reporter) -> list[Listed]:
     """Returns a row for each entry. Headers are always checked, and with `verify` every byte is."""
     rows: list[Listed] = []
     entries = cache.entries()
-    check = _read_all if verify else read_header
+    check = load_verified if verify else read_header
     for done, entry in enumerate(entries, 1):
         description, manifest = entry.description(), entry.manifest()
         if manifest and not entry.is_whole(check):
@@ -71,7 +70,7 @@ def remove_sources(cache: Cache, dry_run: bool, log: Reporter) -> None:
             file = locate(address, "A cache entry")
             if isinstance(file, HubPath) and file.is_downloaded():
                 downloads[address] = file
-        if downloads and not entry.is_outdated() and entry.is_whole(_read_all):
+        if downloads and not entry.is_outdated() and entry.is_whole(load_verified):
             files |= downloads
     for file in files.values():
         log.note(f"{'Would remove' if dry_run else 'Removing'} {file} ({format_bytes(file.size())}).")
@@ -79,12 +78,6 @@ def remove_sources(cache: Cache, dry_run: bool, log: Reporter) -> None:
         log.note("No download has a converted copy in the cache, so none was removed.")
     elif not dry_run:
         log.note(f"Freed {format_bytes(remove_download(list(files.values())))}.")
-
-
-def _read_all(file: Path) -> None:
-    from components.cache.checksums import load_verified
-
-    load_verified(file)
 
 
 def _matches(entry: Entry, selector: str) -> bool:

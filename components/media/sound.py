@@ -1,5 +1,6 @@
 """A film's sound, made as long as the picture and safe to encode."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -8,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from components.h3.geometry import FPS
-from components.media.resampling import resample
 from components.system.errors import NumericError
 
 _AUDIBLE_CLIPPING = 1e-4  # of the samples
@@ -16,6 +16,10 @@ _AAC_RATES = (7350, 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000
 _BLOCK_SECONDS = 5
 
 Samples = NDArray[np.float32]  # (2, n)
+
+MODEL_RATE = 32_000
+_ZERO_CROSSINGS = 6
+_ROLL_OFF = 0.99
 
 
 @dataclass(frozen=True)
@@ -127,3 +131,25 @@ def _at_rate(blocks: Iterable[Samples], rate: int, new_rate: int) -> Iterator[Sa
 def samples_in(frames: int, sample_rate: int) -> int:
     """Counts samples, rounded up and in integers: with floats, a whole number of samples can come out one too many."""
     return -(-frames * sample_rate // FPS)
+
+
+def resample(samples: NDArray[np.float32], rate: int, new_rate: int = MODEL_RATE) -> NDArray[np.float32]:
+    """Resamples (channels, n) to (channels, ceil(n * new_rate / rate)), through a Hann-windowed sinc."""
+    if rate == new_rate:
+        return samples
+    cutoff = _ROLL_OFF * min(1, new_rate / rate)
+    reach = math.ceil(_ZERO_CROSSINGS / cutoff)
+    new_length = (samples.shape[1] * new_rate + rate - 1) // rate
+    # Each new sample lies at an old one plus a fraction, and the same few fractions (the phases) recur.
+    nearest, remainders = np.divmod(np.arange(new_length) * rate, new_rate)
+    common = math.gcd(rate, new_rate)
+    phases = np.arange(0, new_rate, common) / new_rate
+    phase_of = remainders // common
+    padded = np.pad(samples, ((0, 0), (reach, reach + 1)))
+    result = np.zeros((len(samples), len(nearest)), np.float32)
+    # A tap at a time: one matrix of all phases would take gigabytes for a rate such as 44,101.
+    for tap in range(2 * reach + 2):
+        distance = ((tap - reach - phases) * cutoff).clip(-_ZERO_CROSSINGS, _ZERO_CROSSINGS)
+        weights = cutoff * np.sinc(distance) * np.cos(distance * np.pi / (2 * _ZERO_CROSSINGS)) ** 2
+        result += weights.astype(np.float32)[phase_of] * padded[:, tap:].take(nearest, axis=1)
+    return result

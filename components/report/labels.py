@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
 from components.report.jobs import JobRow
-from components.request.run_settings import REMOVED_KEYS, RunSettings
-from components.request.settings import RequestSettings
+from components.request.settings import REMOVED_KEYS, RequestSettings, RunSettings
 from components.system.fields import Kind, fields_of_kind
 
 # Jobs that differ only in these two kinds of key are one configuration.

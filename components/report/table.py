@@ -9,7 +9,7 @@ from components.report.configurations import TIME, Configuration
 from components.report.findings import blind_spots, cautions, conclusion, verdict_detail
 from components.report.jobs import DISTANCE, MEMORY, SPEED, keys_in
 from components.system.files import format_bytes
-from components.tracking.terminal import ForgivingStream, printable
+from components.tracking.progress import ForgivingStream, printable
 
 _STATUS_STYLES = {"ok": "green", "failed": "red", "skipped": "yellow", "planned": "blue", "waiting": "dim"}
 _WORDS = ("job", "differs by", "configuration")

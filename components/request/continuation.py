@@ -16,7 +16,7 @@ from components.h3.windows import Window
 from components.media.audio import read_audio
 from components.media.mp4 import FOR_CODING_AGAIN, write_mp4
 from components.media.pictures import Fit
-from components.media.resampling import MODEL_RATE, resample
+from components.media.sound import MODEL_RATE, resample
 from components.media.untagged import write_exact_video, write_sound
 from components.media.video import read_video, stream_video
 from components.request.canvas import Size, visible_part

@@ -15,7 +15,7 @@ from components.request.copies import FOLDER, source_of
 from components.request.kept import LIST, Footage, KeptSound, read_list
 from components.request.settings import RequestSettings
 from components.system.errors import H3Error, RequestError
-from components.system.files import read_json, sha256, user_path
+from components.system.files import read_json, sha256
 from components.system.run_files import LATENTS, RESULT
 
 ENDING = "ending.mov"  # in the copy of a video: the frames and the sound that the VAEs encode
@@ -43,10 +43,8 @@ class Earlier:
         return replace(asked, width=asked.width or self.size[0], height=asked.height or self.size[1])
 
 
-def open_earlier(asked: RequestSettings, remarks: Remarks) -> Earlier | None:
-    if asked.continue_from is None:
-        return None
-    given = user_path(asked.continue_from)
+def open_earlier(given: Path, asked: RequestSettings, remarks: Remarks) -> Earlier:
+    """Opens the file or the folder that is continued, and refuses a clip that is shorter than the overlap."""
     path = main_file(given)
     with open_regular(path, "video") as file:
         is_latents = file.read(9)[4:] == b"\0\0\0\0{"  # the high bytes of a header's length, and its first character

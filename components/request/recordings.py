@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from components.h3.geometry import AUDIO_LATENTS_PER_SECOND
 from components.h3.layout import Floats
-from components.media.resampling import MODEL_RATE
+from components.media.sound import MODEL_RATE
 
 SAMPLES_PER_LATENT = MODEL_RATE // AUDIO_LATENTS_PER_SECOND
 

@@ -29,7 +29,7 @@ from components.h3.windows import Window, longest_of
 from components.media.audio import read_audio
 from components.media.pictures import Picture, fit_picture, load_picture, save_png
 from components.media.probe import PictureFile, SoundFile, VideoFile, probe
-from components.media.resampling import resample
+from components.media.sound import resample
 from components.media.untagged import write_exact_video, write_sound
 from components.media.video import read_video
 from components.request.canvas import Size

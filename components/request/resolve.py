@@ -4,21 +4,29 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from components.h3.geometry import FPS, MIN_FRAMES, Geometry, round_up_frames
-from components.h3.windows import Window, cut_windows, scenes_of
-from components.request.canvas import Size, crop_notes, nearest_aspect, untrained_size_warnings, with_default_canvas
+from components.h3.geometry import FPS, MIN_FRAMES, Geometry
+from components.h3.windows import Window
+from components.request.canvas import (
+    Size,
+    choose_canvas,
+    crop_notes,
+    nearest_aspect,
+    untrained_size_warnings,
+    with_default_canvas,
+)
 from components.request.condition import Remarks
 from components.request.continuation import Continuation
 from components.request.earlier import Earlier, open_earlier
 from components.request.film import Film
 from components.request.kept import footage_notes
 from components.request.keyframes import Keyframe, Keyframes, fit_keyframes, keyframe_files
-from components.request.prompt import choose_prompt, count_parts, read_prompt
+from components.request.prompt import choose_prompt, read_prompt
 from components.request.references import References, open_references
 from components.request.settings import RequestSettings, Shot
-from components.request.soundtrack import PlacedSound, Soundtrack, open_soundtrack, place_soundtrack
-from components.request.timeline import Lengths, frames_in
+from components.request.soundtrack import Soundtrack, open_soundtrack, place_soundtrack
+from components.request.timeline import Timeline, plan_timeline, windows_by_shot
 from components.system.errors import RequestError
+from components.system.files import user_path
 from components.weights.model import ModelSettings
 
 
@@ -40,24 +48,17 @@ class Request:
         return self.film.keyframes
 
 
-@dataclass(frozen=True)
-class _Timeline:
-    shots: Sequence[Shot]
-    lengths: list[list[int]]  # the frames of each shot's windows
-    spans: list[range]  # the frames that each shot adds to the film
-    frames: int  # of the MP4
-
-
 def resolve_request(asked: RequestSettings, model: ModelSettings, canvas_limit: Size | None) -> Request:
     """`canvas_limit` takes the place of the model's default canvas if it is smaller."""
     remarks, given_prompt = Remarks(), read_prompt(asked)
-    earlier = open_earlier(asked, remarks)
+    earlier = open_earlier(user_path(asked.continue_from), asked, remarks) if asked.continue_from else None
     if earlier is None or earlier.video:  # A continued run hands on settings that the user did not give.
         remarks.warnings += _unused_setting_warnings(asked, given_prompt)
-    sound = place_soundtrack(asked, earlier)
-    timeline = _plan_timeline(asked, _shots(asked, given_prompt, earlier), model, earlier, sound, remarks)
+    sound = place_soundtrack(user_path(asked.soundtrack), asked, earlier) if asked.soundtrack else None
+    shots = _shots(asked, given_prompt, earlier)
+    timeline = plan_timeline(asked, shots, model, earlier, sound.stop if sound else None, remarks)
     canvas, keyframes = _canvas_and_keyframes(asked, model, canvas_limit, earlier, timeline, remarks)
-    by_shot = _windows_by_shot(timeline, canvas, asked.overlap, earlier)
+    by_shot = windows_by_shot(timeline, canvas, asked.overlap, earlier)
     windows = tuple(window for shot_windows in by_shot for window in shot_windows)
     for geometry in dict.fromkeys(window.geometry for window in windows):
         remarks.warnings += [text for text in untrained_size_warnings(geometry, model) if text not in remarks.warnings]
@@ -123,83 +124,24 @@ def _unused_setting_warnings(asked: RequestSettings, prompt: str | None) -> list
     ]
 
 
-def _plan_timeline(
-    asked: RequestSettings,
-    shots: Sequence[Shot],
-    model: ModelSettings,
-    earlier: Earlier | None,
-    sound: PlacedSound | None,
-    remarks: Remarks,
-) -> _Timeline:
-    start, wanted = earlier.frames if earlier else 0, None
-    if isinstance(asked.duration, str):
-        wanted = sound.stop if sound else None
-    elif asked.duration is not None:
-        wanted = frames_in(asked.duration)
-    if wanted is not None and wanted <= start:
-        raise RequestError(
-            f"duration is the whole film's, and the clip that is continued already lasts {start / FPS:.2f} s, "
-            "with any frames that were cut off its end. "
-            "Raise it, or give the new part's length with windows and frames."
-        )
-    if wanted is not None and wanted <= (asked.frames or 0):
-        raise RequestError(f"The film is no longer than one window of frames={asked.frames}. Leave frames out.")
-    rules = Lengths(model, asked.overlap, asked.frames)
-    counts = [asked.windows or count_parts(shot.prompt) for shot in shots]
-    lengths = rules.of_shots(shots, counts, None if wanted is None else wanted - start)
-    is_plain_clip = not earlier and not sound and len(lengths) == len(lengths[0]) == 1
-    if wanted is not None and not is_plain_clip and asked.frames is None and len(lengths) == len(lengths[0]) == 1:
-        # The MP4 is cut to length anyway, so its one window can be of a length that the model knows.
-        lengths = [[max(lengths[0][0], round_up_frames(model.trained_frames[0]))]]
-
-    spans = []
-    for shot, shot_lengths in zip(shots, lengths, strict=True):
-        spans.append(range(start, start + rules.added(shot, shot_lengths)))
-        start = spans[-1].stop
-    for shot, shot_lengths in zip(shots, lengths, strict=True):
-        frames = shot.frames or asked.frames
-        if is_plain_clip and wanted is not None:
-            frames = wanted
-        if frames not in (None, shot_lengths[0]) and (is_plain_clip or (wanted is None and shot.duration is None)):
-            remarks.notes.append(
-                f"Rounded up to {shot_lengths[0]} frames ({shot_lengths[0] / FPS:.2f} s): the model makes 17n+5 frames."
-            )
-    if wanted is not None and not spans[-1].start < wanted <= start:
-        raise RequestError(
-            f"The shots last {start / FPS:.2f} s, and duration is {wanted / FPS:.2f} s. "
-            "Leave duration out, or leave out the length of a shot that is to fill the rest."
-        )
-    return _Timeline(shots, lengths, spans, start if wanted is None or is_plain_clip else wanted)
-
-
 def _canvas_and_keyframes(
     asked: RequestSettings,
     model: ModelSettings,
     canvas_limit: Size | None,
     earlier: Earlier | None,
-    timeline: _Timeline,
+    timeline: Timeline,
     remarks: Remarks,
 ) -> tuple[Size, tuple[Keyframe, ...]]:
     default = min((model.width, model.height), canvas_limit or (model.width, model.height), key=math.prod)
     asked = with_default_canvas(earlier.fill_in_canvas(asked) if earlier else asked, model, default)
     if earlier and asked.aspect_ratio in (None, "auto") and None in (asked.width, asked.height):
         asked = replace(asked, aspect_ratio=nearest_aspect(earlier.size))
+    in_shots = any(shot.first_frame or shot.last_frame for shot in timeline.shots)
+    if not (asked.first_frame or asked.last_frame or asked.keyframes or in_shots):
+        return choose_canvas(asked, None, default), ()
     shots = list(zip(timeline.shots, timeline.spans, strict=True))
     files = keyframe_files(asked, shots, timeline.frames, earlier.frames if earlier else 0)
     return fit_keyframes(files, asked, timeline.frames, default, remarks)
-
-
-def _windows_by_shot(timeline: _Timeline, canvas: Size, overlap: int, earlier: Earlier | None) -> list[list[Window]]:
-    by_shot: list[list[Window]] = []
-    scene = earlier.scenes[-1] if earlier else None
-    for shot, lengths, span in zip(timeline.shots, timeline.lengths, timeline.spans, strict=True):
-        if shot.join == "cut":
-            scene = None
-        if scene and scene.frames < overlap:
-            raise RequestError(f"Shot {len(by_shot)} is shorter than overlap={overlap}. Lengthen it, or lower overlap.")
-        by_shot.append(cut_windows([Geometry(*canvas, frames) for frames in lengths], overlap, span.start, scene))
-        scene = scenes_of(by_shot[-1])[-1]
-    return by_shot
 
 
 def _open_references(

@@ -1,21 +1,41 @@
-"""The settings that say which clip is wanted."""
+"""The top-level settings. `RequestSettings` says which clip is wanted, and `RunSettings` how the run is carried out."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+import platformdirs
+
+from components.cache.store import Cache
 from components.h3.geometry import CHUNK_FRAMES, CHUNK_LATENTS, FPS, MAX_SIDE
 from components.system.errors import RequestError
 from components.system.fields import Kind, fields_of_kind
+from components.system.files import user_path
+from components.weights.adapters.settings import AdapterLayer
 
 MAX_WINDOWS = 200
 MIN_REFERENCE_EDGE = 64
 RELEASED_PICTURE_EDGE = 2048
 # These settings place something at the start of a film, so they do not hold once an earlier clip is put before it.
 AT_THE_START = ("first_frame", "soundtrack_start")
+# An earlier run's value for each of these keys is dropped if the user sets the key beside it.
+REPLACED_BY = {
+    "prompt": "prompt_file",
+    "frames": "duration",
+    "windows": "duration",
+    "width": "aspect_ratio",
+    "height": "aspect_ratio",
+    "shot_list": "shots",
+    "remake_earlier": "continue_from",
+    "soundtrack_start": "soundtrack",
+}
 
 _FILE = Kind.FILE | Kind.REQUEST | Kind.RESOLVED
+
+REMOVED_KEYS = ("keep_loaded",)  # Runs of earlier releases recorded these, and they never changed a clip.
+_UNSEEN = Kind.CIRCUMSTANCE | Kind.BOOKKEEPING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,3 +138,35 @@ def _check_length_and_seed(frames: int | None, duration: float | None, seed: int
         raise RequestError("Give frames or duration, not both, unless the film is longer than one window of frames.")
     if seed is not None and not 0 <= seed < 2**64:
         raise RequestError(f"seed must be from 0 to 2^64 - 1, not {seed}.")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    output_dir: Annotated[str | None, Kind.FILE, _UNSEEN, Kind.WHOLE_SWEEP] = None
+    cache_dir: Annotated[str | None, Kind.FILE, _UNSEEN] = None
+    cache_limit_gib: Annotated[float | None, _UNSEEN] = None
+    replay: Annotated[str | None, Kind.FILE, _UNSEEN, Kind.WHOLE_SWEEP] = None
+    requests: Annotated[str | None, Kind.FILE, Kind.CIRCUMSTANCE, Kind.REQUEST, Kind.WHOLE_SWEEP] = None
+    name: Annotated[str | None, Kind.TEXT, Kind.CIRCUMSTANCE, Kind.REQUEST] = None
+    dry_run: Annotated[bool, _UNSEEN, Kind.WHOLE_SWEEP] = False
+    progress: Annotated[Literal["bar", "json", "none"], _UNSEEN, Kind.WHOLE_SWEEP] = "bar"
+    optimized_metric: Annotated[str | tuple[str, ...] | None, _UNSEEN, Kind.WHOLE_SWEEP] = None
+    baseline: Annotated[str | None, Kind.TEXT, _UNSEEN, Kind.WHOLE_SWEEP] = None
+    preview: Annotated[bool, Kind.CIRCUMSTANCE] = False
+    weight_cache: Annotated[bool, Kind.CIRCUMSTANCE] = True
+    prompt_cache: Annotated[bool, Kind.CIRCUMSTANCE] = True
+    reference: Annotated[bool, Kind.BOOKKEEPING] = False
+    repeats: int = 1
+    extra_adapters: Annotated[tuple[AdapterLayer, ...], Kind.RESOLVED] = ()
+
+    def __post_init__(self) -> None:
+        if self.repeats < 1:
+            raise RequestError(f"repeats must be at least 1, not {self.repeats}.")
+        if self.cache_limit_gib is not None and not 0 <= self.cache_limit_gib < 2**30:
+            raise RequestError(f"cache_limit_gib must be a number of GiB, not {self.cache_limit_gib}.")
+
+    @property
+    def cache(self) -> Cache:
+        folder = self.cache_dir or os.environ.get("H3RUN_CACHE_DIR") or platformdirs.user_cache_dir("h3run")
+        limit_bytes = None if self.cache_limit_gib is None else int(self.cache_limit_gib * 2**30)
+        return Cache(user_path(folder), limit_bytes)

@@ -12,8 +12,7 @@ from components.h3.layout import Floats
 from components.h3.windows import Window
 from components.media.audio import read_audio
 from components.media.probe import SoundFile, VideoFile, probe
-from components.media.resampling import MODEL_RATE, resample
-from components.media.sound import Layer, samples_in
+from components.media.sound import MODEL_RATE, Layer, resample, samples_in
 from components.media.untagged import write_sound
 from components.request.condition import Condition, Encoded, Line, Remarks
 from components.request.copies import Copy, Source, source_of, too_short
@@ -22,7 +21,6 @@ from components.request.kept import KeptSound
 from components.request.recordings import SAMPLES_PER_LATENT, Recording, Waveform
 from components.request.settings import RequestSettings
 from components.system.errors import RequestError
-from components.system.files import user_path
 
 _COPY = "soundtrack_1.wav"
 
@@ -87,11 +85,8 @@ class Soundtrack(Condition):
         return resample(self.samples, self.rate)
 
 
-def place_soundtrack(asked: RequestSettings, earlier: Earlier | None) -> PlacedSound | None:
+def place_soundtrack(path: Path, asked: RequestSettings, earlier: Earlier | None) -> PlacedSound:
     """A soundtrack goes under the new part, unless the earlier clip ends with it. Then it plays on."""
-    if asked.soundtrack is None:
-        return None
-    path = user_path(asked.soundtrack)
     file = probe(path)
     sound = file.sound if isinstance(file, VideoFile) else file
     if not isinstance(sound, SoundFile):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from components.cache.usage import ENTRY_LIST
+from components.cache.store import ENTRY_LIST
 from components.serving.meter import Meter
 from components.serving.shapes import FIELD_OF_SETTING, Fault, GivenFile, Refusal, Values, Video
 from components.system.errors import ResourceError

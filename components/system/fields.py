@@ -3,11 +3,12 @@
 How a setting is quoted on the command line, saved, replayed and compared all follows from its kind.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
 from enum import Flag, auto
-from functools import cache
-from types import UnionType
+from functools import lru_cache
+from types import SimpleNamespace, UnionType
 from typing import Annotated, Union, get_args, get_origin, get_type_hints
 
 
@@ -28,6 +29,7 @@ class Kind(Flag):
 
 
 PLAIN = Kind(0)
+
 WEIGHTS = Kind.FILE | Kind.ON_HUB
 
 
@@ -46,13 +48,31 @@ def kind_within(annotation: object, path: Sequence[str]) -> Kind:
     if origin is dict:
         return kind_within(members[1], path[1:])
     if isinstance(annotation, type) and is_dataclass(annotation):
-        return kind_within(_annotations(annotation).get(path[0]), path[1:])
+        return kind_within(annotations_of(annotation, with_kinds=True).get(path[0]), path[1:])
     return PLAIN
 
 
 def fields_of_kind(settings_class: type, kind: Kind) -> list[str]:
     """Returns the names of the class's fields that are of this kind."""
-    return [name for name in _annotations(settings_class) if kind in kind_within(settings_class, [name])]
+    return [name for name in annotations_of(settings_class) if kind in kind_within(settings_class, [name])]
+
+
+@lru_cache(maxsize=256)
+def annotations_of(owner: object, with_kinds: bool = False) -> Mapping[str, object]:
+    """Returns the annotations of a function, or of a class and its bases. One that cannot be read is None.
+
+    They are read one by one, since a user's code may name a type that it imports only for a type checker.
+    """
+    found: dict[str, object] = {}
+    for declarer in reversed(owner.__mro__) if isinstance(owner, type) else [owner]:
+        module = inspect.getmodule(declarer)
+        for name, annotation in getattr(declarer, "__annotations__", {}).items():
+            alone = SimpleNamespace(__annotations__={name: annotation})
+            try:
+                found |= get_type_hints(alone, vars(module) if module else {}, include_extras=with_kinds)
+            except (NameError, AttributeError, TypeError, SyntaxError):
+                found[name] = None
+    return found
 
 
 def _combined(kinds: Sequence[Kind]) -> Kind:
@@ -60,11 +80,3 @@ def _combined(kinds: Sequence[Kind]) -> Kind:
     for kind in kinds:
         combined |= kind
     return combined
-
-
-@cache
-def _annotations(settings_class: type) -> dict[str, object]:
-    try:
-        return get_type_hints(settings_class, include_extras=True)
-    except NameError:  # a user's class may name a type that it imports only for a type checker
-        return {}

@@ -54,6 +54,11 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
+def exists(path: str) -> bool:
+    """Unlike `Path.exists`, this does not raise on a long list, which is too long for a file's name."""
+    return os.path.exists(user_path(path))  # noqa: PTH110
+
+
 def decode_text(data: bytes, name: str) -> str:
     """Decodes UTF-8, or whatever a byte-order mark says, and turns every kind of line end into a newline."""
     for signature, kind in _DOCUMENT_SIGNATURES.items():

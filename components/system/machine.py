@@ -3,17 +3,20 @@
 import os
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 from components.system.errors import ResourceError
 from components.system.files import format_bytes, free_bytes, nearest_existing
 from components.system.memory import host_memory_free, host_memory_limit
-from components.system.versions import versions
-from components.tracking.progress import duration
 
 DiskNeeds = Mapping[str, tuple[Path, int]]  # for each purpose, its folder and its bytes
 _FOLDER_SETTINGS = {"download": "HF_HOME", "cache": "cache_dir", "encoder's cache": "cache_dir", "output": "output_dir"}
+
+_PACKAGES = ("h3run", "torch", "triton", "diffusers", "transformers", "mlx", "mlx-vlm", "av", "hydra-core")
 
 
 @dataclass(frozen=True)
@@ -76,15 +79,16 @@ def require_disks(needs: DiskNeeds) -> str:
     return ". ".join(map(str, found))
 
 
-def time_in_words(seconds: float) -> str:
-    """Gives a short time in seconds, and one of 100 s or more in minutes or hours."""
-    if seconds >= 100:
-        return duration(seconds)
-    if seconds >= 1:
-        return f"{seconds:.1f} s"
-    return f"{seconds:.3f} s"  # a GPU runs one layer in a few thousandths
-
-
 def anonymous(text: str) -> str:
     """Hides the home folder, which a bug report should not name."""
     return text.replace(f"{Path.home()}/", "~/")
+
+
+@cache
+def versions() -> dict[str, str]:
+    """Returns the version of Python, and of each of those packages that is installed."""
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

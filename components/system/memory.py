@@ -1,10 +1,12 @@
-"""This module measures how much host memory a piece of work used, and how much there is."""
+"""This module looks after host memory: how much there is, how much some work used, and what can be given back."""
 
 import ctypes
 import gc
 import re
+import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Self
 
@@ -117,3 +119,20 @@ def _read_if_present(path: Path) -> str:
         return path.read_text(errors="replace")
     except OSError:
         return ""
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pauses the collector. An import makes many objects and little garbage, so each collection is in vain."""
+    was_enabled, modules_before = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        # Freezing and thawing moves all objects to the oldest generation, without walking them once for each younger
+        # one. It is left out if the program has frozen objects of its own, which must stay so.
+        if len(sys.modules) > modules_before and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()

@@ -1,22 +1,24 @@
 """Telling a person or a program, on standard error, how far a run has come."""
 
+import io
 import json
 import os
+import re
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Literal
-
-from components.tracking.terminal import ForgivingStream, printable
+from typing import Literal, TextIO
 
 HEARTBEAT_SECONDS = 2.0
 PLAIN_LINE_SECONDS = 3.0
 
 EventKind = Literal["stage", "progress", "preview", "note", "warning", "heartbeat"]
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,32 @@ def open_progress(kind: str, *observers: Observer) -> Iterator[Progress]:
         yield progress
 
 
+class ForgivingStream(io.StringIO):
+    """Passes each write on at once, and carries on when the reader has gone."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        super().__init__()
+        self._stream = stream
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return getattr(self._stream, "encoding", None) or "utf-8"
+
+    def isatty(self) -> bool:
+        return self._stream is not None and not self._stream.closed and self._stream.isatty()
+
+    def write(self, text: str) -> int:
+        if self._stream is not None and not self._stream.closed:
+            try:
+                self._stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
+                self._stream.flush()
+            except BlockingIOError:
+                pass  # the reader is only slow, and may take the next line
+            except OSError:
+                _send_to_null(self._stream)
+        return len(text)
+
+
 class Display:
     """Shows events on standard error. Jobs that run at once share one display, which names each of them.
 
@@ -240,6 +268,15 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
+def time_in_words(seconds: float) -> str:
+    """Gives a short time in seconds, and one of 100 s or more in minutes or hours."""
+    if seconds >= 100:
+        return duration(seconds)
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds:.3f} s"  # a GPU runs one layer in a few thousandths
+
+
 def _can_redraw(stream: ForgivingStream) -> bool:
     return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
 
@@ -254,3 +291,14 @@ def _describe(event: Event) -> str:
     if event.done is not None and event.total:
         return f"{stage}: {event.done:,} of {event.total:,} ({100 * event.done // event.total}%){left}"
     return f"{stage}: still working" if event.event == "heartbeat" else stage
+
+
+def printable(text: str) -> str:
+    """Returns one line, without the escape sequences or undecodable bytes that a prompt or path may hold."""
+    return _CONTROL_CHARACTERS.sub(" ", text).encode("utf-8", "backslashreplace").decode()
+
+
+def _send_to_null(stream: TextIO) -> None:
+    # Python flushes the stream again at exit, and a failure there would replace the exit code with 120.
+    with suppress(OSError), open(os.devnull, "wb") as null:  # noqa: PTH123
+        os.dup2(null.fileno(), stream.fileno())

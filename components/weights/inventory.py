@@ -18,7 +18,7 @@ from components.weights.adapters.settings import AdapterLayer
 from components.weights.formats.parts import Part, stored_tensors
 from components.weights.model import Model, ModelSettings, PartName, PartSource
 from components.weights.sources.location import Local, Location, states_at
-from components.weights.sources.recipe_table import RecipeTable
+from components.weights.sources.recipes import RecipeTable
 from components.weights.sources.transformer_source import TransformerSource
 from components.weights.stored_encoder import EncoderFormat, StoredEncoder
 

@@ -22,15 +22,16 @@ from components.weights.sources.catalog import (
     released_parts,
     released_student,
 )
-from components.weights.sources.library_configs import read_config
 from components.weights.sources.location import Location, find_shards, required
 from components.weights.sources.part_source import PartSource as PartSource
-from components.weights.sources.part_source import open_part, part_config
-from components.weights.sources.recipe_table import BASE_SHIFTS, RecipeTable, shipped_table
+from components.weights.sources.part_source import open_part, part_config, read_config
 from components.weights.sources.recipes import (
+    BASE_SHIFTS,
+    RecipeTable,
     checkpoint_recipe,
     named_recipe,
     named_task,
+    shipped_table,
     sidecar_recipe,
     transformer_recipe,
 )

@@ -13,15 +13,14 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from components.cache.entry import Entry, Note, cache_key
+from components.cache.entry import Entry, Note, cache_key, checksummed_tensors, save_with_checksums
 from components.cache.store import digests, hub_identity
 from components.system.errors import RequestError
-from components.weights.convert.keys import hub_addresses
-from components.weights.formats.encodings import Piece
+from components.weights.convert.loader import hub_addresses
+from components.weights.formats.encodings import Piece, RowMap
 from components.weights.formats.forms.affine import AFFINE_GROUP, Affine
 from components.weights.formats.forms.scaled import Scaled
 from components.weights.formats.header import StoredTensor
-from components.weights.formats.names import RowMap
 from components.weights.formats.parts import Part
 from components.weights.model import Model, PartName, PartSource
 from components.weights.sources.location import Location
@@ -78,7 +77,6 @@ class StoredEncoder:
 
     def convert(self, packer: WeightFormat, require_unchanged: Callable[[], None], log: Reporter) -> None:
         """Writes the quantized copy into the cache, with one file for each layer."""
-        from components.cache.checksums import save_with_checksums
 
         def build(folder: Path) -> Note:
             files: dict[tuple[PartName, str], list[str]] = defaultdict(list)
@@ -109,7 +107,7 @@ class StoredEncoder:
 
     def _pack(self, part: Part, key: str, packer: WeightFormat, log: Reporter) -> Weights:
         """Returns what to store for one tensor. Only the matrices of the layers are quantized."""
-        from components.weights.formats.decoding import read_weights
+        from components.weights.formats.tensor_io import read_weights
 
         weight = read_weights(part, [key])[key]
         if not _LAYER.match(key) or weight.ndim != 2:
@@ -121,8 +119,6 @@ class StoredEncoder:
         return {key if suffix == "weight" else f"{key}.{suffix}": tensor for suffix, tensor in packed.items()}
 
     def _open(self, name: PartName) -> Part:
-        from components.cache.checksums import checksummed_tensors
-
         self.entry.use(self)
         stored: dict[str, StoredTensor] = {}
         for file in self.entry.folder.glob(f"{name}.*.safetensors"):

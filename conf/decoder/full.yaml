@@ -1,2 +1,2 @@
 # The checkpoint's own VAE.
-_target_: pipelines.stages.video_decoders.FullDecoder
+_target_: pipelines.stages.decode_video.FullDecoder

@@ -11,12 +11,10 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from components.request.prompt import MAX_PROMPT_FILE_BYTES
 from components.system.errors import RequestError
-from components.system.files import decode_text, user_path
+from components.system.files import decode_text, exists, user_path
 from pipelines.config.composer import Composer
-from pipelines.config.file_lists import exists
 from pipelines.config.folders import SHIPPED_GROUPS
-from pipelines.config.overrides import key_of, quoted, readable
-from pipelines.config.quoting import protect
+from pipelines.config.overrides import key_of, protect, quoted, readable
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Arguments:
         return self.as_overrides(self.flags.multirun)
 
     def as_overrides(self, multirun: bool) -> list[str]:
-        return [protect(word, self.composer.folders, multirun) for word in self.words]
+        return [protect(word, self.composer.folders.kind_of, multirun) for word in self.words]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,7 +82,7 @@ def _adapter_aliases(paths: list[str], strength: str | None, words: list[str]) -
 
 def _with_piped_prompt(word: str, composer: Composer) -> str:
     """Reads a prompt file that is a pipe now: it can be read only once, and a sweep reads the file for every job."""
-    path = readable(protect(word, composer.folders, multirun=False)).partition("=")[2]
+    path = readable(protect(word, composer.folders.kind_of, multirun=False)).partition("=")[2]
     if path != "-" and not (exists(path) and user_path(path).is_fifo()):
         return word
     data = sys.stdin.buffer.read(MAX_PROMPT_FILE_BYTES + 1) if path == "-" else _read_pipe(user_path(path))

@@ -1,28 +1,33 @@
-"""The command: arguments in, a result and an exit code out."""
+"""The command: arguments in, a result and an exit code out.
+
+SIGINT and SIGTERM end it within seconds, and leave no partial file.
+"""
 
 import json
 import os
+import signal
+import socket
 import sys
 import threading
+import time
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import FrameType
 
 from components.system.errors import Cancelled, H3Error
-from components.system.files import discard_partial_files
-from components.tracking.progress import open_progress
+from components.system.files import discard_partial_files, format_bytes
+from components.tracking.progress import open_progress, time_in_words
 from pipelines.cli.arguments import parse_arguments
-from pipelines.cli.output import print_about, print_config, print_failure, print_summary
-from pipelines.cli.signals import cancel_on_signals
+from pipelines.cli.help import print_about, print_config
+from pipelines.config.composer import is_sweep
 from pipelines.config.hydra_keys import way_to_resume
-from pipelines.config.job_list import is_sweep
 from pipelines.drivers.single import drive
 from pipelines.drivers.sweep.driver import run_sweep
 from pipelines.drivers.sweep.sweeper import names_a_sweeper, run_sweeper
-from pipelines.runs.composing import job_settings
-from pipelines.runs.record import Record, unstarted
-from pipelines.runs.replay import with_replay
+from pipelines.runs.composing import job_settings, with_replay
+from pipelines.runs.record import Failure, Record, unstarted
 from pipelines.session import Session
 
 _EXIT_CODES = {kind.kind: kind.exit_code for kind in H3Error.__subclasses__()}
@@ -32,6 +37,9 @@ _QUIET_LIBRARIES = {
     "HF_HUB_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
+
+GRACE_SECONDS = 3
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Command:
@@ -109,3 +117,65 @@ class Command:
         print_summary(record)
         if record["error"]:
             print_failure(record["error"])
+
+
+def print_summary(record: Record) -> None:
+    if "findings" in record:
+        _print_findings(record)
+    elif "report_path" in record:
+        print(f"Summary: {record['summary_path']}\nReport:  {record['report_path']}")
+        if "search" in record:
+            print(record["search"]["conclusion"])
+    elif record["status"] == "ok" and record["video_path"]:
+        seconds, peak = record["seconds"], record["peak_memory_bytes"]
+        width, height = record.get("output_size") or (record["width"], record["height"])
+        size = f"{width}x{height}, " + "{frames} frames, {steps} steps, seed {seed}".format_map(record)
+        times = ", ".join(
+            f"{name} {time_in_words(seconds[name])}"
+            for name in ("load", "denoise", "request", "total")
+            if name in seconds
+        )
+        memory = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(used)}" for kind, used in peak.items() if used)
+        measured = [
+            f"{f'frame {anchor}' if anchor.isdigit() else f'{anchor} frame'} PSNR {psnr:.1f} dB"
+            for anchor, psnr in record.get("keyframe_psnr", {}).items()
+        ]
+        measured += [f"{record['distances']['psnr_db']:.1f} dB from the exact run"] if "distances" in record else []
+        print("\n  ".join([record["video_path"], size, times, f"peak memory: {memory}", *measured]))
+
+
+def _print_findings(record: Record) -> None:
+    print("h3run doctor: " + " ".join(f"{group}={option}" for group, option in record["choices"].items() if option))
+    for finding in record["findings"]:
+        if finding["name"] == "verdict":
+            print(f"\nVerdict: {finding['text']}", flush=True)  # so that it precedes an error in a shared pipe
+        else:
+            print(f"{'ok' if finding['ok'] else 'FAILED':<7}{finding['name']}: {finding['text']}")
+
+
+def print_failure(error: Failure) -> None:
+    print(f"{error.get('traceback', '')}error: {error['message']}", file=sys.stderr, flush=True)
+
+
+def cancel_on_signals(last_words: Callable[[], None]) -> None:
+    """Python handles a signal only between native calls, and one call can take minutes.
+
+    So a thread is woken as well. If the main thread has not ended the process in time, the thread does.
+    """
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+
+    def watch(keep_open: socket.socket) -> None:
+        while (number := reader.recv(1)[0]) not in _SIGNALS:
+            pass
+        time.sleep(GRACE_SECONDS)
+        last_words()
+        os._exit(128 + number)
+
+    def unwind(number: int, frame: FrameType | None) -> None:
+        raise Cancelled(number)
+
+    signal.set_wakeup_fd(writer.fileno())
+    for number in _SIGNALS:
+        signal.signal(number, unwind)
+    threading.Thread(target=watch, args=(writer,), daemon=True).start()

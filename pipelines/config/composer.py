@@ -25,7 +25,16 @@ from pipelines.config import hints, hydra_keys
 from pipelines.config.folders import SHIPPED_GROUPS, ConfigFolders
 from pipelines.config.hydra_internals import CONFIG_NAME, apply_overrides, as_current_job
 from pipelines.config.hydra_keys import SweepPlace
-from pipelines.config.overrides import CODE_KEYS, Tree, as_literals, flatten, is_stable, key_of, to_override
+from pipelines.config.overrides import (
+    CODE_KEYS,
+    Tree,
+    as_literals,
+    flatten,
+    is_stable,
+    key_of,
+    readable,
+    to_override,
+)
 from pipelines.config.settings import Origin, Settings, read_settings
 
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError, RecursionError)
@@ -188,6 +197,40 @@ class Composer:
             return None
         options = sorted(self.folders.options(group), key=lambda option: option != "lora")  # the most general one
         return next((f"{group}={option}" for option in options if key in self.keys([f"{group}={option}"])), None)
+
+
+def hydra_overrides(overrides: Sequence[str]) -> list[str]:
+    """Returns those that bear on Hydra's own part of the config, which an experiment that is not swept may set too."""
+    return [
+        override
+        for override in overrides
+        if key_of(override).startswith(("hydra.", "hydra/")) or _is_one_experiment(override)
+    ]
+
+
+def hydra_settings(composer: Composer, overrides: Sequence[str]) -> Tree:
+    return composer.composed(tuple(hydra_overrides(overrides))).hydra
+
+
+def is_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
+    """Says whether a command without `-m` is a sweep all the same."""
+    if not {"experiment", "hydra.mode", "requests"} & set(map(key_of, overrides)):
+        return False  # which spares an ordinary command a second composition
+    pipeline = tuple(word for word in overrides if key_of(word) == "pipeline" or _is_one_experiment(word))
+    if not any("," in word for word in pipeline) and composer.composed(pipeline).tree["pipeline"].get("takes_requests"):
+        return False  # its driver reads the list itself
+    return hydra_settings(composer, overrides)["mode"] == RunMode.MULTIRUN or bool(request_list(composer, overrides))
+
+
+def request_list(composer: Composer, overrides: Sequence[str]) -> str | None:
+    """Returns the path that `requests` has on the command line, or else in the experiment."""
+    typed = [readable(override.partition("=")[2]) for override in overrides if key_of(override) == "requests"]
+    path = typed[-1] if typed else composer.composed(tuple(filter(_is_one_experiment, overrides))).tree["requests"]
+    return None if path in (None, "null") else str(path)
+
+
+def _is_one_experiment(override: str) -> bool:
+    return key_of(override) == "experiment" and not {",", "("} & set(override)
 
 
 def _resolved(config: DictConfig, key: str) -> object:

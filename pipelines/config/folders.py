@@ -7,8 +7,7 @@ import yaml
 from hydra.core.object_type import ObjectType
 from omegaconf import DictConfig, OmegaConf
 
-from components.request.run_settings import RunSettings
-from components.request.settings import RequestSettings
+from components.request.settings import RequestSettings, RunSettings
 from components.system.errors import RequestError
 from components.system.fields import PLAIN, Kind, kind_within
 from components.system.files import user_path

@@ -15,7 +15,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 import components
 import pipelines
 from components.system.errors import H3Error, RequestError
-from pipelines.annotations import hints
+from components.system.fields import annotations_of
 from pipelines.config.overrides import Tree, as_literals
 
 Typed = TypeVar("Typed")
@@ -77,7 +77,7 @@ class _Checked:
 
     def __call__(self, /, **arguments: object) -> object:
         parameters = inspect.signature(self.settings_class).parameters
-        annotations = {name: hint for base in self.settings_class.__mro__[::-1] for name, hint in hints(base).items()}
+        annotations = annotations_of(self.settings_class)
         for name, value in arguments.items():
             if name not in parameters:
                 raise _no_such_setting(f"{self.key}.{name}")

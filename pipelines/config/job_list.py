@@ -7,15 +7,13 @@ from itertools import islice
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.errors import HydraException
-from hydra.types import RunMode
 
 from components.system.errors import RequestError
 from components.system.files import user_path
-from pipelines.config.composer import Composer
+from pipelines.config.composer import Composer, hydra_settings, request_list
 from pipelines.config.hydra_internals import split_sweep
 from pipelines.config.hydra_keys import SweepPlace
-from pipelines.config.overrides import Tree, key_of, readable, superseded, without
-from pipelines.config.quoting import protect
+from pipelines.config.overrides import key_of, protect, superseded, without
 from pipelines.config.request_list import read_requests
 from pipelines.config.settings import Settings
 from pipelines.runs.composing import job_settings
@@ -34,29 +32,6 @@ class ListedJob:
             return job_settings(composer, self.overrides, place)
         except RequestError as error:
             raise RequestError(f"{self.row}: {error}" if self.row else str(error)) from error
-
-
-def hydra_overrides(overrides: Sequence[str]) -> list[str]:
-    """Returns those that bear on Hydra's own part of the config, which an experiment that is not swept may set too."""
-    return [
-        override
-        for override in overrides
-        if key_of(override).startswith(("hydra.", "hydra/")) or _is_one_experiment(override)
-    ]
-
-
-def hydra_settings(composer: Composer, overrides: Sequence[str]) -> Tree:
-    return composer.composed(tuple(hydra_overrides(overrides))).hydra
-
-
-def is_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
-    """Says whether a command without `-m` is a sweep all the same."""
-    if not {"experiment", "hydra.mode", "requests"} & set(map(key_of, overrides)):
-        return False  # which spares an ordinary command a second composition
-    pipeline = tuple(word for word in overrides if key_of(word) == "pipeline" or _is_one_experiment(word))
-    if not any("," in word for word in pipeline) and composer.composed(pipeline).tree["pipeline"].get("takes_requests"):
-        return False  # its driver reads the list itself
-    return hydra_settings(composer, overrides)["mode"] == RunMode.MULTIRUN or bool(request_list(composer, overrides))
 
 
 def list_jobs(composer: Composer, overrides: Sequence[str]) -> list[ListedJob]:
@@ -103,7 +78,7 @@ def for_a_sweeper(composer: Composer, overrides: Sequence[str]) -> list[str]:
 def _for_the_jobs(composer: Composer, overrides: Sequence[str]) -> list[str]:
     """Returns the overrides with those of `hydra.sweeper.params`, and without those that only steer the sweep."""
     params = hydra_settings(composer, overrides)["sweeper"].get("params") or {}
-    from_file = [protect(f"{key}={value}", composer.folders, multirun=True) for key, value in params.items()]
+    from_file = [protect(f"{key}={value}", composer.folders.kind_of, multirun=True) for key, value in params.items()]
     overrides = [*without(map(key_of, overrides), from_file), *overrides]
     return [override for override in overrides if not key_of(override).startswith(SWEEP_MACHINERY)]
 
@@ -119,17 +94,6 @@ def _made_optional(keys: set[str], overrides: Sequence[str]) -> list[str]:
     The composer then drops such a key from the other jobs.
     """
     return [f"++{word}" if word.partition("=")[0] in keys else word for word in overrides]
-
-
-def request_list(composer: Composer, overrides: Sequence[str]) -> str | None:
-    """Returns the path that `requests` has on the command line, or else in the experiment."""
-    typed = [readable(override.partition("=")[2]) for override in overrides if key_of(override) == "requests"]
-    path = typed[-1] if typed else composer.composed(tuple(filter(_is_one_experiment, overrides))).tree["requests"]
-    return None if path in (None, "null") else str(path)
-
-
-def _is_one_experiment(override: str) -> bool:
-    return key_of(override) == "experiment" and not {",", "("} & set(override)
 
 
 def _keys_of_only_some(composer: Composer, jobs: list[list[str]]) -> set[str]:

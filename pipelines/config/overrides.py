@@ -1,20 +1,25 @@
-"""Writing values as Hydra overrides, so that users' text arrives byte for byte.
+"""Writing values and typed words as Hydra overrides, so that users' text arrives byte for byte.
 
 Text is percent-encoded into a call of the `text` resolver. That form survives multirun, the saved config and Submitit,
-which backslash escaping does not.
+which backslash escaping does not. A file's name may hold the spaces, commas and brackets of Hydra's grammar.
 """
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import QuotedString
 from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from components.system.errors import RequestError
+from components.system.fields import Kind
+from components.system.files import exists, user_path
 
 ROOT = Path(__file__).resolve().parents[2]
 # These say which code runs, and how it is wired. They are no settings, and only a YAML file or the user may give them.
@@ -26,6 +31,11 @@ _PLAIN_WORD = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z][a-z0-9_]*", re.AS
 _TEXT_CALL = re.compile(r""""?\$\{text:'([^']*)'\}"?""")
 # The interpolations that give the same value on any day and in any process, and that cannot build a config node.
 _STABLE_INTERPOLATION = re.compile(r"\$\{(text:'[^'$\\]*'|bundled:[\w./]+|[\w.]+)\}")
+
+
+_MAX_PIECES = 32  # between the commas of one name
+_QUOTED = re.compile(r"""\s*(['"])(.*)\1(@[^@]*?)?\s*""", re.DOTALL)
+_BETWEEN_LISTS = re.compile(r"(?:(?<=\])|(?<=^null)|(?<=\],null)),\s*(?=\[|null(?:,|$))")
 
 
 def register_resolvers() -> None:
@@ -127,3 +137,95 @@ def _spell(value: object, interpolations: bool) -> str:
     if isinstance(value, list | tuple):
         return "[" + ",".join(_spell(item, interpolations) for item in value) + "]"
     return "null" if value is None else str(value)
+
+
+def protect(word: str, kind_of: Callable[[str], Kind], multirun: bool) -> str:
+    """Returns a word of the command line as an override in which text and paths stay as they were typed."""
+    spelt_key, equals, value = word.partition("=")
+    if not equals and not word.startswith("~"):
+        raise RequestError(f'{word!r} is not of the form key=value. Put a prompt in quotes: prompt="a red ball".')
+    kind = kind_of(key_of(word))
+    if not equals or not kind & (Kind.TEXT | Kind.FILE):
+        return word
+    if Kind.FILE | Kind.LIST in kind:
+        return f"{spelt_key}={spell_file_list(value, Kind.TIMED in kind, multirun)}"
+    unwrapped = _unwrap(value)
+    if unwrapped and (multirun or len(unwrapped) == 1):
+        return f"{spelt_key}={','.join(map(quoted, unwrapped))}"
+    if Kind.TEXT in kind:
+        return f"{spelt_key}={quoted(value)}"
+    is_swept = multirun and Kind.CIRCUMSTANCE not in kind and not exists(value)
+    return f"{spelt_key}={','.join(map(_spell_path, value.split(',') if is_swept else [value]))}"
+
+
+def _spell_path(path: str) -> str:
+    return path if path == "null" else quoted((_unwrap(path) or [path])[0])
+
+
+def _unwrap(value: str) -> list[str]:
+    """Returns the texts inside, if the value is one or more that are each wholly wrapped in Hydra's quotes."""
+    if len(value) < 2 or not {value[0], value[-1]} <= {"'", '"'}:
+        return []
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        return []
+    if not parsed.is_sweep_override():
+        return [str(parsed.value())]
+    choices = list(parsed.sweep_iterator())
+    texts = [choice.text for choice in choices if isinstance(choice, QuotedString)]
+    return texts if len(texts) == len(choices) else []
+
+
+def spell_file_list(value: str, is_timed: bool, multirun: bool, folder: Path | None = None) -> str:
+    """Returns the list as an override's value. In a sweep, each of `[a,b],[c]` or of `a,b` is one job's list.
+
+    With `is_timed`, each entry ends in `@` and a time. Relative paths are taken from `folder`, if there is one.
+    """
+
+    def placed(entry: str) -> str:
+        return entry if folder is None or entry.startswith("~") else str(folder / entry)
+
+    def is_file(entry: str) -> bool:
+        path = placed(entry.rpartition("@")[0] if is_timed else entry)
+        return exists(path) and user_path(path).is_file()
+
+    if value == "null":
+        return value
+    whole = entries_of(value, is_file)
+    is_one_list = all(map(is_file, whole)) and (len(whole) == 1 or value.startswith("["))
+    if not multirun or is_one_list:
+        lists = [whole]
+    elif value.startswith(("[", "null,")):
+        lists = [[] if job == "null" else entries_of(job, is_file) for job in _BETWEEN_LISTS.split(value)]
+    else:
+        lists = [[entry] for entry in whole]
+    return ",".join(f"[{','.join(quoted(placed(entry)) for entry in entries)}]" for entries in lists)
+
+
+def entries_of(value: str, is_file: Callable[[str], bool]) -> list[str]:
+    """A comma separates two entries, unless it is within quotes or within the name of a file that exists."""
+    if is_file(value):
+        return [value]
+    inside = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+    pieces = inside.split(",") if inside.strip() else []
+    entries = []
+    start = 0
+    while start < len(pieces):
+        count, entry = _first_entry(pieces[start : start + _MAX_PIECES], is_file)
+        entries.append(entry)
+        start += count
+    return entries
+
+
+def _first_entry(pieces: list[str], is_file: Callable[[str], bool]) -> tuple[int, str]:
+    """Returns how many of the pieces between commas the first entry takes, and that entry."""
+    joined = {count: ",".join(pieces[:count]) for count in range(1, len(pieces) + 1)}
+    for count, text in reversed(joined.items()):
+        for spelling in dict.fromkeys((text.strip(), text)):
+            if spelling and is_file(spelling):
+                return count, spelling
+    for count, text in joined.items():
+        if in_quotes := _QUOTED.fullmatch(text):
+            return count, in_quotes[2] + (in_quotes[3] or "")
+    return 1, pieces[0].strip()

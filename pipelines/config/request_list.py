@@ -14,11 +14,10 @@ from typing import cast
 
 from components.system.errors import RequestError
 from components.system.fields import Kind
-from components.system.files import MAX_JSON_BYTES, read_text
+from components.system.files import MAX_JSON_BYTES, exists, read_text
 from pipelines.config.composer import Composer
-from pipelines.config.file_lists import exists, spell_file_list
 from pipelines.config.folders import ConfigFolders
-from pipelines.config.overrides import CODE_KEYS, quoted, require_no_code, to_override
+from pipelines.config.overrides import CODE_KEYS, quoted, require_no_code, spell_file_list, to_override
 
 MAX_ROWS = 10_000
 _ROWS_ABOVE_THE_HEADER = 20

@@ -19,15 +19,13 @@ from components.backends.quantization import NoOptions
 from components.h3.attention import AttentionPolicy
 from components.h3.schedule import Scheduler
 from components.request.resolve import Request, resolve_request
-from components.request.run_settings import RunSettings
-from components.request.settings import RequestSettings
+from components.request.settings import RequestSettings, RunSettings
 from components.system.errors import RequestError
 from components.tracking.loggers import Logger
 from components.weights.adapters.settings import AdapterLayer
 from components.weights.model import ModelSettings
 from components.weights.stored_encoder import BITS_PER_WEIGHT, EncoderFormat
 from pipelines.config.folders import CIRCUMSTANCE_GROUPS, SHIPPED_GROUPS
-from pipelines.config.for_references import for_references
 from pipelines.config.instantiation import import_target, instantiate, typed
 from pipelines.config.overrides import Tree, as_literals, flatten, is_stable, key_of, readable, set_value
 
@@ -289,3 +287,19 @@ def _quantization(name: str, node: Tree) -> Quantization:
     options = {key: value for key, value in flatten(node) if key != "text_encoder"}
     needs = typed(Needs, node.get("needs", {}), "quantization.needs")
     return Quantization(name, needs, node.get("_target_"), options, None if encoder == "none" else encoder)
+
+
+def for_references(
+    request: RequestSettings, model: ModelSettings, adapters: Sequence[AdapterLayer], option: str | None
+) -> tuple[RequestSettings, ModelSettings, tuple[AdapterLayer, ...]]:
+    """Returns the three settings as a request with references needs them. `option` is the chosen adapter's name."""
+    if not request.references and not any(shot.references for shot in request.shot_list):
+        return request, model, tuple(adapters)
+    usual, twin = (model.adapters.get(name) for name in (str(option), f"{option}_for_references"))
+    layers = tuple(replace(layer, path=twin) if twin and layer.path == usual else layer for layer in adapters)
+    names = [f"{layer.path} {layer.recipe}".lower() for layer in layers]
+    if request.reference_image_edge == "auto" and any("ref2v_turbo" in name for name in names):
+        request = replace(request, reference_image_edge="match")
+    elif request.reference_image_edge == "auto" and any(re.search("pika-h3-flex/| pika$", name) for name in names):
+        request = replace(request, reference_image_edge="pika")
+    return request, replace(model, for_references=True), layers

@@ -6,10 +6,9 @@ from pathlib import Path
 from components.request.settings import MAX_WINDOWS, Shot
 from components.system.errors import RequestError
 from components.system.fields import Kind, kind_within
-from components.system.files import user_path
-from pipelines.config.file_lists import entries_of, exists
+from components.system.files import exists, user_path
 from pipelines.config.instantiation import typed
-from pipelines.config.overrides import Tree
+from pipelines.config.overrides import Tree, entries_of
 from pipelines.config.request_list import number_in, read_rows
 
 _COLUMNS = [field.name for field in fields(Shot)]

@@ -52,7 +52,7 @@ class Worker:
         """Finds the device, meets the other ranks, and tells the parent of the device."""
         import torch
 
-        from components.backends.torch.driver import find_device
+        from components.backends.torch.backend import find_device
         from components.backends.torch.parallel.group import Group
         from pipelines.devices.ranks import Ranks
         from pipelines.devices.several_ranks import SeveralRanks

@@ -61,10 +61,6 @@ class ExactRun:
                     shutil.copytree(job.path, partial, ignore=shutil.ignore_patterns(REFERENCES, "wandb"))
 
 
-def wants_distances(settings: Settings) -> bool:
-    return settings.run.reference and {"denoise", "decode_video"} <= settings.stage_nodes.keys()
-
-
 def arithmetic_of(settings: Settings) -> str:
     """Returns a key that is equal for two jobs that give the same clip, wherever their models wait."""
     hardware, attention, adapters = settings.hardware, settings.attention, settings.adapters

@@ -8,13 +8,11 @@ from dataclasses import asdict
 
 from components.system.errors import H3Error, RequestError
 from components.tracking.progress import open_progress
-from pipelines.config.composer import Composer
-from pipelines.config.job_list import is_sweep
+from pipelines.config.composer import Composer, is_sweep
 from pipelines.config.overrides import key_of, superseded, to_override
 from pipelines.drivers.single import drive
-from pipelines.runs.composing import job_settings
+from pipelines.runs.composing import job_settings, with_replay
 from pipelines.runs.record import Record, unstarted
-from pipelines.runs.replay import with_replay
 from pipelines.session import Session
 
 # Shared by all sessions, because the device and the libraries' ways of building modules belong to the process.

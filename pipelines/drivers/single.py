@@ -12,7 +12,7 @@ from components.tracking.progress import Progress
 from pipelines.config.composer import Composer
 from pipelines.config.instantiation import instantiate
 from pipelines.config.settings import Settings
-from pipelines.drivers.exact import ExactRun, measure_distances, wants_distances
+from pipelines.drivers.exact import ExactRun, measure_distances
 from pipelines.runs.folder import RunFolder
 from pipelines.runs.record import Record
 from pipelines.session import Session
@@ -80,6 +80,10 @@ def follow_up(
         record = record | {"warnings": warnings}
         folder.save_result(record, warn)
     return record
+
+
+def wants_distances(settings: Settings) -> bool:
+    return settings.run.reference and {"denoise", "decode_video"} <= settings.stage_nodes.keys()
 
 
 def measure_scores(scores: Scores, video: Path, record: Record, warn: Callable[[str], None]) -> Record:

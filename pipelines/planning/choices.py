@@ -9,10 +9,9 @@ from components.h3.config import TransformerConfig
 from components.h3.schedule import Recipe, Schedule, off_recipe_warning
 from components.system.errors import RequestError, ResourceError
 from components.weights.adapters.adapter import Adapter
-from components.weights.convert.keys import Packing
+from components.weights.convert.loader import Packing
 from components.weights.sources.catalog import released_model
-from components.weights.sources.recipe_table import looks_distilled
-from components.weights.sources.recipes import named_task
+from components.weights.sources.recipes import looks_distilled, named_task
 from components.weights.sources.transformer_source import TransformerSource
 from pipelines.config.overrides import key_of
 from pipelines.config.settings import Quantization, Settings
@@ -176,7 +175,7 @@ def choose_schedule(
     refuse_guesses(settings, source, adapters, warn)
     recipe = next((adapter.recipe for adapter in adapters if adapter.recipe), checkpoint_recipe)
     _check_pdd(settings, recipe, source, adapters)
-    schedule = recorded_schedule(settings, recipe.schedule)
+    schedule = recorded_schedule(settings, recipe.schedule) if settings.run.replay else None
     if schedule is None:
         _require_one_recipe(settings, checkpoint_recipe, source, adapters)
         if not (settings.scheduler.steps or settings.scheduler.rungs):

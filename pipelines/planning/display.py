@@ -1,65 +1,28 @@
-"""A plan as a person reads it, and as fields of the result."""
+"""A plan as a dry run prints it: the job's details, each stage's memory, the downloads, and whether it all fits."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from rich.console import Console
 from rich.table import Table
 
+from components.backends.hardware import Hardware
 from components.backends.shares import length, shares
-from components.h3.attention import Regional, Trained
 from components.h3.geometry import FPS
-from components.h3.tiles import BOX_SIDE, count_video_tiles
 from components.request.condition import Line
 from components.system.files import format_bytes
-from components.system.machine import disks
+from components.system.machine import Disk, disks
 from components.weights.adapters.adapter import Adapter
-from components.weights.adapters.report import planned
+from components.weights.formats.parts import PARTS
+from components.weights.sources.location import Location
 from pipelines.graph import INPUTS, Graph
 from pipelines.planning import advice
-from pipelines.planning.downloads import downloads_by_part
-from pipelines.planning.placement import MemoryPlan
+from pipelines.planning.placement import COMFORTABLE_SHARE, MemoryPlan, Need
 from pipelines.planning.plan import Download, Plan
-from pipelines.planning.verdict import TOO_LITTLE_DISK, verdict
-from pipelines.runs.record import Record
 
+_COMPONENT_NAMES = {"text_encoder": "text encoder", "vae": "video VAE", "audio_vae": "audio VAE"}
 
-def plan_facts(plan: Plan, memory: MemoryPlan) -> Record:
-    files = plan.files
-    places = [files.model.root, *(file for part in plan.parts.values() for file in part.source.files)]
-    places += [files.source.location, *(adapter.file for adapter in files.adapters)] if plan.denoising else []
-    facts: Record = {
-        "estimated_memory_bytes": {
-            stage: need._asdict() | ({"other_devices": memory.others[stage].device} if memory.others else {})
-            for stage, need in memory.needs.items()
-        },
-        "available_memory_bytes": memory.available._asdict(),
-        "revisions": {place.repository: place.commit for place in places if place.repository and place.commit},
-        "downloads": {str(file): size for file, size in plan.downloads().items()},
-    }
-    if plan.denoising is None:
-        return facts
-    schedule, references = plan.denoising.schedule, plan.request.film.references
-    return facts | {
-        "steps": schedule.steps,
-        "references": [facts for some in references for facts in some.facts(files.config, plan.estimated_rows)],
-        "sigmas": {"video": schedule.video_sigmas, "audio": schedule.audio_sigmas},
-        "adapters": [planned(adapter) for adapter in files.adapters],
-        "resolved": {
-            "scheduler": schedule.kind,
-            "sampler": schedule.sampler,
-            "video_shift": schedule.video_shift,
-            "audio_shift": schedule.audio_shift,
-            "attention": plan.denoising.attention.name,
-            "vsa": _attention_options(plan),
-            "placement": {model: held.placement for model, held in memory.holdings.items()},
-            "kept_on_host": [model for model, held in memory.holdings.items() if held.on_host],
-            "kept_blocks": memory.holdings["transformer"].kept_layers(files.config.blocks),
-            "qkv_order": files.source.qkv_order,
-            "recipe": files.governing_recipe.basis,
-            "renoise": schedule.renoise,
-        },
-    }
+TOO_LITTLE_DISK = "TOO LITTLE DISK"  # in capitals, to stand out in a log that has no colour
 
 
 def print_plan(plan: Plan, graph: Graph, memory: MemoryPlan) -> None:
@@ -118,7 +81,7 @@ def _denoising_lines(plan: Plan, graph: Graph, memory: MemoryPlan) -> list[Line]
     film, files, schedule = plan.request.film, plan.files, plan.transformer.schedule
     rows = f"{film.window.video_rows:,} video, {film.window.audio_rows:,} audio, "
     rows += f"{max(map(film.given_rows, film.windows)):,} given"
-    options = (f"{key}={value}" for key, value in _attention_options(plan).items() if value != ())
+    options = (f"{key}={value}" for key, value in plan.attention_options.items() if value != ())
     placements = []
     for model, holding in memory.holdings.items():
         kept = f" ({holding.kept_share:.0%} of it stays)" if holding.kept_share else ""
@@ -182,8 +145,79 @@ def _describe(adapter: Adapter) -> str:
     return f"{adapter.file}: {changed}{scale}"
 
 
-def _attention_options(plan: Plan) -> dict[str, object]:
-    attention = plan.transformer.attention
-    tiles = count_video_tiles(plan.request.film.window, 2 * BOX_SIDE if isinstance(attention, Regional) else BOX_SIDE)
-    counts = {"video_tiles": tiles, "kept_tiles": attention.kept_tiles(tiles)} if isinstance(attention, Trained) else {}
-    return asdict(attention) | counts
+def downloads_by_part(plan: Plan, graph: Graph) -> list[Download]:
+    """Returns one download for each part that has files missing. A file that two parts share counts once."""
+    missing, downloads = plan.downloads(), []
+    for part, files in _files_by_part(plan).items():
+        sizes = {file: missing.pop(file) for file in files if file in missing}
+        if sizes:
+            file_count = sum(map(_files_meant_by, sizes))
+            places = list(sizes) if file_count == 1 else [file.parent for file in sizes]
+            source = ", ".join(dict.fromkeys(map(str, places)))
+            downloads.append(Download(part, file_count, sum(sizes.values()), source))
+    return downloads + [download for stage in graph.stages for download in stage.other_downloads(plan)]
+
+
+def _files_meant_by(file: Location) -> int:
+    """Counts the files behind a name. An offline plan that knows only their total size has one name for all shards."""
+    all_shards = re.search(r"\*-of-(\d+)", file.name)
+    return int(all_shards[1]) if all_shards else 1
+
+
+def _files_by_part(plan: Plan) -> dict[str, list[Location]]:
+    files: dict[str, list[Location]] = {part: [] for part in ("transformer", *_COMPONENT_NAMES.values(), "adapter")}
+    for name, part in plan.parts.items():
+        component, _ = PARTS[name]
+        files[_COMPONENT_NAMES[component]].extend(part.source.files)
+    if plan.denoising:
+        files["transformer"].extend(plan.files.source.files)
+        files["adapter"].extend(adapter.file for adapter in plan.files.adapters)
+    return files
+
+
+def verdict(plan: Plan, memory: MemoryPlan, downloads: list[Download], disks: list[Disk]) -> list[str]:
+    """Returns one line about the memory and one about the disk."""
+    return [_on_memory(plan.settings.hardware, memory), _on_disk(downloads, disks)]
+
+
+def peak_need(memory: MemoryPlan) -> Need:
+    """Returns the most that any stage needs of a device, and the most that any needs of the host."""
+    needs = memory.needs.values()
+    return Need(max(need.device for need in needs), max(need.host for need in needs))
+
+
+def _on_memory(hardware: Hardware, memory: MemoryPlan) -> str:
+    peak, available, share = peak_need(memory), memory.available, memory.share_used()
+    fits = _how_it_fits(share)
+    device_need, host_need = map(format_bytes, peak)
+    device, host = map(format_bytes, available)
+    if hardware.device == "cpu":
+        return f"The job {fits} in the {host} of memory that it may use here: it needs an estimated {host_need}."
+    host_is_tighter = peak.host / available.host > peak.device / available.device
+    if share > COMFORTABLE_SHARE and host_is_tighter:
+        return f"The job {fits} in the assumed {host} of host memory: it needs an estimated {host_need}."
+    if hardware.device == "metal":
+        return (
+            f"The job {fits} the assumed Mac of {host}: it needs an estimated {host_need}, "
+            f"and {peak.device / available.device:.0%} of the {device} that the GPU may use."
+        )
+    if not peak.device:
+        return f"The job {fits}: it puts nothing on the GPU, and needs an estimated {host_need} of host memory."
+    gpus, where = ("GPUs", "on each") if len(hardware.cards) > 1 else ("GPU", "there")
+    return (
+        f"The job {fits} the assumed {gpus} of {device}: it needs an estimated {device_need} {where}, "
+        f"and {host_need} of host memory."
+    )
+
+
+def _how_it_fits(share_used: float) -> str:
+    if share_used > 1:
+        return "does not fit"
+    return "only just fits" if share_used > COMFORTABLE_SHARE else "fits"
+
+
+def _on_disk(downloads: list[Download], disks: list[Disk]) -> str:
+    size = format_bytes(sum(download.size for download in downloads)) if downloads else "nothing"
+    if remedies := [disk.remedy() for disk in disks if disk.missing]:
+        return f"It downloads {size}, and this machine has {TOO_LITTLE_DISK}. {' '.join(remedies)}"
+    return f"It downloads {size}, and this machine's disk has room."

@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from components.backends.hardware import Device
 from components.cache.store import Cache
-from components.h3.attention import AttentionPolicy
+from components.h3.attention import AttentionPolicy, Regional, Trained
 from components.h3.prompt import MAX_PROMPT_TOKENS
 from components.h3.schedule import Schedule
+from components.h3.tiles import BOX_SIDE, count_video_tiles
 from components.request.film import Film
 from components.request.prompt import split_prompt
 from components.request.resolve import Request
 from components.system.errors import RequestError
 from components.system.files import on_one_disk
 from components.system.machine import DiskNeeds
-from components.weights.convert.keys import Packing, description_of
+from components.weights.convert.loader import Packing, description_of
 from components.weights.inventory import Inventory, ModelPart
 from components.weights.model import PartName
 from components.weights.sources.address import hub_cache
@@ -103,6 +104,16 @@ class Plan:
         film = self.request.film
         given = max(map(film.given_rows, film.windows))
         return self.estimated_text_rows + given + film.window.audio_rows + film.window.video_rows
+
+    @property
+    def attention_options(self) -> dict[str, object]:
+        """The attention's settings, and under trained VSA how many of the video's tiles a query reads."""
+        attention = self.transformer.attention
+        if not isinstance(attention, Trained):
+            return asdict(attention)
+        box_side = 2 * BOX_SIDE if isinstance(attention, Regional) else BOX_SIDE
+        tiles = count_video_tiles(self.request.film.window, box_side)
+        return asdict(attention) | {"video_tiles": tiles, "kept_tiles": attention.kept_tiles(tiles)}
 
     def weights_of(self, name: PartName) -> int:
         """Returns how many parameters a part has, or 0 if no stage reads it."""

@@ -4,20 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from components.h3.schedule import Schedule, uniform
-from components.system.files import read_yaml
-from components.weights.sources.recipe_table import Rows, join_rows, rows_in
-from pipelines.config.overrides import flatten
 from pipelines.config.settings import Settings
+from pipelines.runs.composing import WEIGHT_KEYS, replays_unchanged
 from pipelines.runs.folder import RunFolder
-from pipelines.runs.replay import run_folder_of
 
-_WEIGHT_KEYS = ("model.path", "model.transformer", "adapter.path", "adapter.layers", "extra_adapters")
-_SCHEDULE_KEYS = (*_WEIGHT_KEYS, "model.steps", "adapter.recipe", "scheduler.")
+_SCHEDULE_KEYS = (*WEIGHT_KEYS, "model.steps", "adapter.recipe", "scheduler.")
 
 
 def replays_same_weights(settings: Settings) -> bool:
     """Returns whether the job replays a run without naming another transformer or adapter."""
-    return _is_unchanged(settings, _WEIGHT_KEYS)
+    return replays_unchanged(settings, WEIGHT_KEYS)
 
 
 def replays_references(settings: Settings) -> bool:
@@ -25,25 +21,12 @@ def replays_references(settings: Settings) -> bool:
     return bool(settings.run.replay and RunFolder(Path(settings.run.replay)).result().get("references"))
 
 
-def recipe_rows(settings: Settings) -> Rows:
-    """Returns the rows that the job adds to the shipped recipes.
-
-    A row can decide an alpha, a row order or a schedule. So a job that replays or continues a run needs that run's
-    rows, whatever has become of the user's file.
-    """
-    earlier = settings.run.replay or run_folder_of(settings.request.continue_from)
-    kept = RunFolder(Path(earlier)).recipe_rows() if earlier else {}
-    if _is_unchanged(settings, (*_WEIGHT_KEYS, "adapter.recipe")):
-        return kept
-    return join_rows(rows_in(settings.origin.config_dir), kept)
-
-
 def recorded_schedule(settings: Settings, known: Schedule) -> Schedule | None:
     """Returns the schedule of the run that is replayed, unless the user changed something that decides it.
 
     `known` is the schedule of today's recipe for the same weights.
     """
-    if not _is_unchanged(settings, _SCHEDULE_KEYS):
+    if not replays_unchanged(settings, _SCHEDULE_KEYS):
         return None
     record = RunFolder(Path(settings.run.replay or "")).result()
     if replays_references(settings) != settings.model.for_references:  # which chooses the adapter's file
@@ -65,12 +48,3 @@ def recorded_schedule(settings: Settings, known: Schedule) -> Schedule | None:
     renoise = bool(resolved.get("renoise", known.renoise and was_pika))
     shifted = replace(known, positions=positions, video_shift=video_shift, audio_shift=audio_shift)
     return replace(shifted, renoise=renoise, sampler=settings.scheduler.sampler)
-
-
-def _is_unchanged(settings: Settings, prefixes: tuple[str, ...]) -> bool:
-    if not settings.run.replay:
-        return False
-    saved = dict(flatten(read_yaml(Path(settings.run.replay, ".hydra", "config.yaml"))))
-    current = dict(flatten(settings.written))
-    keys = [key for key in saved | current if key.startswith(prefixes)]
-    return all((saved.get(key) or None) == (current.get(key) or None) for key in keys)

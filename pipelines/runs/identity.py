@@ -18,8 +18,8 @@ from pipelines.config.instantiation import SHIPPED_CODE, with_checkout_names
 from pipelines.config.overrides import ROOT, Tree, flatten, to_override
 from pipelines.config.settings import Origin, Settings
 from pipelines.runs import migrations
+from pipelines.runs.composing import with_replay
 from pipelines.runs.folder import RunFolder
-from pipelines.runs.replay import with_replay
 
 _NO_PART_OF_IT = Kind.RESOLVED | Kind.CIRCUMSTANCE | Kind.BOOKKEEPING
 
@@ -84,6 +84,8 @@ def _of_users_additions(settings: Settings) -> Tree:
     identity |= {key: settings.choices[key] for key in settings.users_keys if key in settings.choices}
     stages: list[list[object]] = []
     written_nodes = settings.written["pipeline"].get("stages", {})
+    if list(written_nodes.items()) == list(_shipped_pipelines()["generate"].items()):
+        return identity
     has_standard_rewrite = written_nodes.get("rewrite") in _shipped_nodes("rewrite")
     for name, node in settings.stage_nodes.items():
         written = written_nodes[name]

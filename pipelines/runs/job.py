@@ -10,15 +10,17 @@ from components.backends.protocol import Backend
 from components.request.resolve import Request
 from components.system.errors import H3Error, RequestError
 from components.system.files import user_path
+from components.weights.adapters.report import planned
+from components.weights.sources.recipes import Rows
 from pipelines.config.settings import Settings
 from pipelines.planning.footprint import output_bytes
-from pipelines.planning.replayed import recipe_rows
+from pipelines.planning.placement import MemoryPlan
+from pipelines.planning.plan import Plan
 from pipelines.runs import migrations
-from pipelines.runs.folder import RunFolder
+from pipelines.runs.folder import RunFolder, save_config
 from pipelines.runs.identity import difference, identify
 from pipelines.runs.log import Log
 from pipelines.runs.record import Failure, Record, Status
-from pipelines.runs.replay import save_config
 
 
 class Job:
@@ -47,13 +49,11 @@ class Job:
             raise RequestError(f"{file} was not written by h3run, and would be overwritten. Choose another output_dir.")
         self.folder.require_space(output_bytes(request.film))
 
-    def claim_folder(self, request: Request, finishes_in_place: bool) -> None:
-        """Locks the folder for this job, and saves the config in it."""
+    def claim_folder(self, request: Request, rows: Rows, finishes_in_place: bool) -> None:
+        """Locks the folder for this job, and saves in it the config and the `rows` that the job adds to the recipes."""
         self.cleanup.enter_context(self.folder.claim())
         self.check_folder(request, finishes_in_place)  # another run may have finished there while this one planned
         if not finishes_in_place:
-            # A replay into its own folder chooses its rows by the config that is about to be replaced.
-            rows = recipe_rows(self.settings)
             save_config(self.folder, self.settings, request, identify(self.settings, request))
             self.folder.save_recipe_rows(rows)
         self.owns_folder = True
@@ -125,6 +125,45 @@ class Job:
                 return False  # The record of an unfinished run is worth more than a plan.
             return not self.folder.holds_work() and not self.folder.others_files()
         return False
+
+
+def plan_facts(plan: Plan, memory: MemoryPlan) -> Record:
+    """Returns the fields of the record that say what was planned."""
+    files = plan.files
+    places = [files.model.root, *(file for part in plan.parts.values() for file in part.source.files)]
+    places += [files.source.location, *(adapter.file for adapter in files.adapters)] if plan.denoising else []
+    facts: Record = {
+        "estimated_memory_bytes": {
+            stage: need._asdict() | ({"other_devices": memory.others[stage].device} if memory.others else {})
+            for stage, need in memory.needs.items()
+        },
+        "available_memory_bytes": memory.available._asdict(),
+        "revisions": {place.repository: place.commit for place in places if place.repository and place.commit},
+        "downloads": {str(file): size for file, size in plan.downloads().items()},
+    }
+    if plan.denoising is None:
+        return facts
+    schedule, references = plan.denoising.schedule, plan.request.film.references
+    return facts | {
+        "steps": schedule.steps,
+        "references": [facts for some in references for facts in some.facts(files.config, plan.estimated_rows)],
+        "sigmas": {"video": schedule.video_sigmas, "audio": schedule.audio_sigmas},
+        "adapters": [planned(adapter) for adapter in files.adapters],
+        "resolved": {
+            "scheduler": schedule.kind,
+            "sampler": schedule.sampler,
+            "video_shift": schedule.video_shift,
+            "audio_shift": schedule.audio_shift,
+            "attention": plan.denoising.attention.name,
+            "vsa": plan.attention_options,
+            "placement": {model: held.placement for model, held in memory.holdings.items()},
+            "kept_on_host": [model for model, held in memory.holdings.items() if held.on_host],
+            "kept_blocks": memory.holdings["transformer"].kept_layers(files.config.blocks),
+            "qkv_order": files.source.qkv_order,
+            "recipe": files.governing_recipe.basis,
+            "renoise": schedule.renoise,
+        },
+    }
 
 
 def program() -> str:

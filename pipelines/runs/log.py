@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import SupportsFloat, cast
 
-from components.backends.fallbacks import fallbacks_reported_to
-from components.backends.protocol import Backend
+from components.backends.protocol import Backend, fallbacks_reported_to
 from components.system.errors import Cancelled, NumericError
+from components.system.machine import versions
 from components.system.memory import HostPeak
-from components.system.versions import versions
 from components.tracking.progress import Progress
 from pipelines.runs.record import SCHEMA, Failure, Record, Status
 

@@ -6,15 +6,11 @@ from pathlib import Path
 
 from components.request.copies import FOLDER
 from components.request.prompt import last_prompt
-from components.request.run_settings import REMOVED_KEYS, RunSettings
-from components.request.settings import RequestSettings
+from components.request.settings import REMOVED_KEYS, RequestSettings, RunSettings
 from components.system.files import contained_name, read_yaml
 from pipelines.config.folders import SHIPPED_GROUPS
 from pipelines.config.overrides import Tree, flatten, readable
-from pipelines.runs.folder import RunFolder
-
-# 0: only a hash was kept. 1: the standard stages were spelt out, and the user's own keys were left out.
-IDENTITY_VERSION = 2
+from pipelines.runs.folder import IDENTITY_VERSION, RunFolder
 
 
 def saved_identity(folder: RunFolder, about: Tree, current: Tree, by_replaying: Callable[[], Tree]) -> Tree:

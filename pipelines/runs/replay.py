@@ -1,57 +1,81 @@
-"""Saving a run's config in its `.hydra/` folder, and replaying the run from it."""
+"""Reading a run's saved settings, and finding the files that it was given, for a job that replays or continues it."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, fields
-from functools import lru_cache
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from components.request.copies import FOLDER
-from components.request.prompt import last_prompt
-from components.request.resolve import Request
-from components.request.settings import AT_THE_START, RequestSettings
+from components.media.pictures import Fit
+from components.request.copies import FOLDER, source_of
+from components.request.earlier import main_file
+from components.request.keyframes import digest_on_canvas
+from components.request.settings import REPLACED_BY
 from components.system.errors import RequestError
-from components.system.fields import Kind, fields_of_kind
-from components.system.files import read_json, read_yaml, remove, user_path, write_json, write_text
-from components.system.run_files import LATENTS
+from components.system.fields import Kind
+from components.system.files import read_yaml, user_path
 from pipelines.config.composer import Composer
-from pipelines.config.file_lists import exists
 from pipelines.config.folders import CIRCUMSTANCE_GROUPS, SHIPPED_GROUPS, ConfigFolders
-from pipelines.config.instantiation import with_checkout_names
 from pipelines.config.overrides import (
     Tree,
-    as_literals,
     flatten,
     key_of,
     literal,
     readable,
     require_no_code,
-    set_value,
     to_override,
 )
-from pipelines.config.settings import Settings
 from pipelines.runs import migrations
-from pipelines.runs.folder import REWRITE, RunFolder
-from pipelines.runs.given import GivenFiles, with_original_paths
+from pipelines.runs.folder import FORMAT_VERSION, with_files
 
-FORMAT_VERSION = 1
+_FILM_ENDS = ("first_frame", "last_frame")  # The run's folder shows these itself, and needs no other copy.
 
-# A recorded setting gives way to another that says the same thing.
-_REPLACED_BY = {
-    "prompt": "prompt_file",
-    "frames": "duration",
-    "windows": "duration",
-    "width": "aspect_ratio",
-    "height": "aspect_ratio",
-    "shot_list": "shots",
-    "remake_earlier": "continue_from",
-}
-_COPIED_KEYS = fields_of_kind(RequestSettings, Kind.COPIED)
-# A replay that changes any of these may need more of a file than the run kept.
-_RESHAPING_KEYS = {field.name for field in fields(RequestSettings)} - {"prompt", "prompt_file", "seed"}
+
+@dataclass(frozen=True)
+class GivenFiles:
+    """Finds the files that a run was given, for a later run that takes over its settings."""
+
+    folder: Path
+    about: Tree
+    canvas: tuple[int, int]
+    fit: Fit
+    prefers_originals: bool  # A copy holds only what the run used, which may be too little for another request.
+
+    def found(self, values: Tree) -> Tree:
+        """Returns the settings with each path pointing at the content that the run had."""
+        values = with_files(values, self._choose)
+        for key in _FILM_ENDS:
+            if values.get(key):
+                original = user_path(readable(str(values[key])))
+                values[key] = literal(str(self._better_of(self.folder / f"{key}.png", original, is_keyframe=True)))
+        return values
+
+    def _choose(self, name: str, original: Path) -> Path:
+        copies = (self.folder / file for file in migrations.files_written(self.folder, self.about))
+        copy = next((file for file in copies if file.parent.name == FOLDER and file.stem == name), None)
+        return self._better_of(copy, original, is_keyframe="frame" in name)
+
+    def _better_of(self, copy: Path | None, original: Path, is_keyframe: bool) -> Path:
+        if copy is not None and copy.exists():
+            return original if self.prefers_originals and self._is_unchanged(original, is_keyframe) else copy
+        if self._is_unchanged(original, is_keyframe):
+            return original
+        fate = "has changed since" if original.exists() else "is gone"
+        raise RequestError(
+            f"{original} {fate}, and {self.folder} no longer has its copy of it. "
+            "Put either back, or name a file on the command line."
+        )
+
+    def _is_unchanged(self, original: Path, is_keyframe: bool) -> bool:
+        """A run's identity holds the digest of each file, or for a keyframe that of its pixels on the canvas."""
+        try:
+            if not (original.is_file() or original.is_dir()):  # Reading a pipe could block forever.
+                return False
+            if is_keyframe:
+                digest = digest_on_canvas(original, self.canvas, self.fit)
+            else:
+                digest = source_of(main_file(original)).digest
+        except (RequestError, OSError):
+            return False
+        return migrations.may_have_used(self.about, digest)
 
 
 @dataclass
@@ -68,8 +92,7 @@ class RecordedRun:
         """Returns the overrides that give these choices and values, but for the keys in `typed`."""
 
         def is_left_alone(key: str) -> bool:
-            parents = (key.removesuffix("_start"), _REPLACED_BY.get(key))
-            return not any(key == new or key.startswith(f"{new}.") or new in parents for new in typed)
+            return not any(new in (key, REPLACED_BY.get(key)) or key.startswith(f"{new}.") for new in typed)
 
         chosen = [f"{group}={option}" for group, option in self.choices.items() if is_left_alone(group)]
         defaults = dict(flatten(composer.composed(tuple(chosen)).tree))
@@ -90,113 +113,6 @@ class RecordedRun:
         """A draft's latents are decoded in full, unless the user says otherwise."""
         self.choices["decoder"] = composer.composed(()).choices["decoder"]
         self.values = {key: value for key, value in self.values.items() if not key.startswith("decoder.")}
-
-
-def save_config(folder: RunFolder, settings: Settings, request: Request, identity: Tree) -> None:
-    """Writes `.hydra/` and the copies of the given files, in place of those of an earlier attempt."""
-    film, earlier_attempt = request.film, folder.about()
-    stale = {*(earlier_attempt or {}).get("files", ())} - {*film.file_names}
-    last_window = {"prompt": last_prompt(request.prompt, len(film.windows)), "seed": film.seeds[-1]}
-    about: Tree = {"format": FORMAT_VERSION, "identity": identity, "identity_version": migrations.IDENTITY_VERSION}
-    about |= {"files": film.file_names, "last_window": last_window | {"frames": film.windows[-1].geometry.frames}}
-    files = {
-        "hydra.yaml": {"hydra": {"runtime": {"choices": settings.choices}}, "h3run": about},  # first, as the claim
-        "config.yaml": with_checkout_names(_exact_config(settings, request)),
-        "overrides.yaml": settings.overrides,
-    }
-    for name, content in files.items():
-        text = yaml.dump(content, Dumper=yaml.CSafeDumper, sort_keys=False, width=120)
-        write_text(folder.path / ".hydra" / name, text)
-    if settings.choices["pipeline"] == "decode" and settings.run.replay:
-        rewrite = user_path(settings.run.replay) / REWRITE
-        if rewrite.is_file():  # No stage of that pipeline saves it, and a replay must get the same text.
-            write_json(folder.path / REWRITE, read_json(rewrite))
-    film.keep_copies(folder.path / FOLDER)
-    originals = [copy.original.resolve() for copy in film.copies] + [key.file.path.resolve() for key in film.keyframes]
-    for name in migrations.files_written(folder.path, {"files": stale}):
-        if (folder.path / name).resolve() not in originals:
-            remove(folder.path / name)
-
-
-def typed_values(overrides: Sequence[str]) -> dict[str, str]:
-    """Returns each key that the overrides set, with its value as it was typed."""
-    return {key_of(override): readable(override.partition("=")[2]) for override in overrides}
-
-
-def run_folder_of(continue_from: str | None) -> Path | None:
-    """Returns the folder of the run that a value of `continue_from` names, if it names one."""
-    if continue_from in (None, "null"):
-        return None
-    path = user_path(str(continue_from))
-    folder = path.parent if path.name == LATENTS else path
-    return folder if exists(str(folder / LATENTS)) and RunFolder(folder).about() is not None else None
-
-
-def with_replay(overrides: Sequence[str], composer: Composer) -> list[str]:
-    """If the overrides replay or decode a run, puts its recorded choices and values before them."""
-    typed = typed_values(overrides)
-    is_decoding = typed.get("pipeline") == "decode"
-    source = typed.get("replay", typed.get("output_dir", typed.get("hydra.run.dir")) if is_decoding else None)
-    if source in (None, "null"):
-        if is_decoding:
-            raise RequestError("pipeline=decode needs the folder of the run to finish: give it as output_dir.")
-        return list(overrides)
-    folder, others = user_path(str(source)), [override for override in overrides if key_of(override) != "replay"]
-    continued = run_folder_of(typed.get("continue_from"))
-    if continued and continued.resolve() == folder.resolve():  # A continued run hands its settings on by itself.
-        return others
-    if typed.get("experiment", "null") != "null":
-        raise RequestError(
-            "A replay's recorded settings would override the experiment. Name the groups to change instead."
-        )
-    run = read_run(folder, composer)
-    if is_decoding:
-        run.use_default_decoder(composer)
-    if typed.get("continue_from", "null") != "null":
-        run.values |= dict.fromkeys(AT_THE_START)
-    run.values |= _for_one_new_side(run.values, typed)
-    recorded = run.overrides(composer, typed, prefers_originals=bool(typed.keys() & _RESHAPING_KEYS))
-    return [*recorded, to_override("replay", folder), *others]
-
-
-def _exact_config(settings: Settings, request: Request) -> Tree:
-    """Returns the config with the request as it was resolved, and with paths that work from any folder."""
-    config = deepcopy(settings.written)
-    for key, path in _local_paths(settings):
-        set_value(config, key, literal(str(user_path(path))))
-    given = {key: settings.resolved[key] for key in ("shot_list", *_COPIED_KEYS) if key in config}
-    replayed = user_path(settings.run.replay) if settings.run.replay else None
-    config |= with_original_paths(as_literals(given), replayed) | request.exact_settings
-    if isinstance(config["prompt"], str):
-        config["prompt"] = literal(config["prompt"])
-    return config
-
-
-def _local_paths(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Yields each key that names an existing file in so many words, with that path."""
-    origin = settings.origin
-    for key, value in _leaves(settings.written):
-        path = readable(value) if isinstance(value, str) else None
-        # Asking for a key's kind reads its group's files, so only those that could be paths are asked about.
-        if path and not path.startswith("${") and exists(path):
-            kind = _kind_of(key, origin.choices.get(key.split(".")[0]), origin.config_dir, origin.search_path)
-            if Kind.FILE in kind and not kind & (Kind.CIRCUMSTANCE | Kind.COPIED):
-                yield key, path
-
-
-@lru_cache(maxsize=256)
-def _kind_of(key: str, option: str | None, config_dir: str | None, search_path: tuple[str, ...]) -> Kind:
-    """Returns a key's kind. A warm process asks once for each `option` of its group, which may have new fields."""
-    return ConfigFolders(config_dir, search_path).kind_of(key)
-
-
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, object]]:
-    """Is like `flatten`, but also goes into lists."""
-    if isinstance(value, dict | list):
-        for name, item in flatten(value if isinstance(value, dict) else {str(i): item for i, item in enumerate(value)}):
-            yield from _leaves(item, f"{key}.{name}" if key else name)
-    else:
-        yield key, value
 
 
 def read_run(folder: Path, composer: Composer) -> RecordedRun:
@@ -223,13 +139,6 @@ def read_run(folder: Path, composer: Composer) -> RecordedRun:
         require_no_code(key, value, str(folder / ".hydra" / "config.yaml"))
     chosen = {group: choices[group] for group in groups if choices.get(group)}
     return RecordedRun(folder, about["h3run"], chosen, values, (config.get("width", 0), config.get("height", 0)))
-
-
-def _for_one_new_side(values: Tree, typed: Mapping[str, str]) -> Tree:
-    """Returns the values that keep the run's aspect if only its width or only its height is changed."""
-    if len(typed.keys() & {"width", "height"}) == 1 and "aspect_ratio" not in typed:
-        return {"aspect_ratio": f"{values['width']}:{values['height']}", "width": None, "height": None}
-    return {}
 
 
 def _is_replayed(key: str, folders: ConfigFolders) -> bool:

@@ -18,7 +18,7 @@ from pipelines.engine import Engine
 from pipelines.graph import Stage
 from pipelines.planning.plan import TransformerPlan
 from pipelines.runs.log import Log
-from pipelines.stages.video_decoders import Decoder
+from pipelines.stages.decode_video import Decoder
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from components.cache import upkeep
-from components.request.run_settings import RunSettings
+from components.request.settings import RunSettings
 from components.system.fields import Kind
 from components.system.files import format_bytes
 from pipelines.graph import Stage

@@ -2,7 +2,7 @@
 
 from components.report.jobs import find_jobs
 from components.report.sweep_summary import SweepSummary
-from components.request.run_settings import RunSettings
+from components.request.settings import RunSettings
 from components.system.errors import RequestError
 from components.system.files import user_path
 from components.system.run_files import RESULT

@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 
 from components.backends.protocol import Reporter
 from components.cache.entry import CacheUnwritable, cache_key
-from components.cache.store import Cache
-from components.cache.usage import list_entries
+from components.cache.store import Cache, list_entries
 from components.h3.prompt import Shown
 from components.prompts.check import check_prompt
 from components.prompts.form import WindowPrompt, window_prompts

@@ -59,7 +59,7 @@ MOMENTS = [
     ("pathlib", "Path.replace", 2),  # part of the saved config
     ("components.backends.torch.text_encoder", "TextEncoder.encode", 1),
     ("components.cache.entry", "write_json", 1),  # a prompt's encoding without its manifest
-    ("components.weights.convert.timestep_rows", "save_with_checksums", 2),  # some of the AdaLN rows
+    ("components.weights.convert.adaln", "save_with_checksums", 2),  # some of the AdaLN rows
     ("components.weights.convert.conversion", "Converter.unit", 1),
     ("components.weights.convert.conversion", "Converter.unit", 3),
     ("components.cache.entry", "write_json", 3),  # every unit, without the manifest

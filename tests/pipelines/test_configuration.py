@@ -17,9 +17,9 @@ from pipelines.config.composer import Composer
 from pipelines.config.folders import SHIPPED_GROUPS
 from pipelines.config.job_list import list_jobs
 from pipelines.config.overrides import ROOT
-from pipelines.execution import build_graph
-from pipelines.runs.folder import RunFolder
-from pipelines.runs.replay import save_config, with_replay
+from pipelines.runs.composing import with_replay
+from pipelines.runs.folder import RunFolder, save_config
+from pipelines.session import build_graph
 from tests.support.runs import picture
 
 COMPOSER = Composer()

@@ -14,8 +14,7 @@ from PIL import ExifTags, Image
 import h3run
 from components.media.mp4 import read_frames, read_sound
 from components.media.probe import probe
-from components.media.resampling import resample
-from components.media.sound import Layer, Mix
+from components.media.sound import Layer, Mix, resample
 from components.media.video import read_video
 from components.scores.distances import psnr
 from pipelines.config.composer import Composer

@@ -23,7 +23,7 @@ from components.media.probe import probe
 from components.media.video import read_video
 from pipelines.config.composer import Composer
 from pipelines.config.hydra_internals import split_sweep
-from pipelines.config.quoting import protect
+from pipelines.config.overrides import protect
 from tests.support import oracle
 from tests.support.checkpoints import V2_RUNGS, transformer_tensors
 from tests.support.footage import chirps, write_sound, write_video
@@ -321,7 +321,7 @@ def test_the_plan_for_the_released_model(files, tmp_path, capsys):
 def test_lists_of_files_on_the_command_line(files, monkeypatch, value, lists):
     monkeypatch.chdir(files.picture.parent)
     composer, words = Composer(), [f"references={value.removeprefix('-m ')}", "keyframes=[a, [1].png@1.5]"]
-    overrides = [protect(word, composer.folders, multirun=value.startswith("-m")) for word in words]
+    overrides = [protect(word, composer.folders.kind_of, multirun=value.startswith("-m")) for word in words]
     requests = [composer.settings(job).request for job in split_sweep(composer.folders.loader, overrides)]
     assert [list(request.references) for request in requests] == lists
     assert requests[0].keyframes == ("a, [1].png@1.5",)

@@ -12,8 +12,9 @@ import h3run
 from components.request.resolve import resolve_request
 from components.system.errors import RequestError
 from pipelines.cli.arguments import parse_arguments
+from pipelines.config.composer import is_sweep
 from pipelines.config.hydra_keys import SweepPlace
-from pipelines.config.job_list import is_sweep, list_jobs
+from pipelines.config.job_list import list_jobs
 from tests.support.runs import ROOT, command, in_process, picture
 
 pytestmark = pytest.mark.usefixtures("known_prompts")

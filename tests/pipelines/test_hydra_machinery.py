@@ -13,8 +13,8 @@ import h3run
 from components.system.errors import RequestError
 from pipelines.cli.arguments import parse_arguments
 from pipelines.config.hydra_keys import SweepPlace, way_to_resume
-from pipelines.execution import build_graph
 from pipelines.runs.identity import identify
+from pipelines.session import build_graph
 from tests.support.runs import ROOT, in_process, result_of
 
 pytestmark = pytest.mark.usefixtures("known_prompts")

@@ -10,7 +10,7 @@ from PIL import Image
 import h3run
 from components.backends.mlx import transformer as mlx_transformer
 from components.backends.torch import transformer as torch_transformer
-from components.cache import saved_steps
+from components.cache import memo
 from components.media.mp4 import read_frames
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs
@@ -106,7 +106,7 @@ def test_a_run_killed_at_each_step_goes_on_to_the_same_latents(
     request = {"hardware": hardware, **TINY}
     request |= {"adapter": "lora", "adapter__path": file, "adapter__recipe": "pika"} if renoise else {"model__steps": 3}
     whole = run(**request)
-    monkeypatch.setattr(saved_steps, "SLOW_STEP_SECONDS", 0)
+    monkeypatch.setattr(memo, "SLOW_STEP_SECONDS", 0)
     for stop in range(1, whole.record["steps"]):
         with monkeypatch.context() as patch, pytest.raises(SystemExit):
             steps = stop_at(patch, hardware, stop, SystemExit())  # which nothing catches
@@ -125,7 +125,7 @@ def test_the_watchdog_exits_3_with_advice_and_a_command_that_goes_on(run, tmp_pa
         "(0000000e:kIOGPUCommandBufferCallbackErrorImpactingInteractivity)"
     )
     settings = run.settings(hardware="mlx_cpu", output_dir=tmp_path / "run", **TINY)
-    monkeypatch.setattr(saved_steps, "SLOW_STEP_SECONDS", 0)
+    monkeypatch.setattr(memo, "SLOW_STEP_SECONDS", 0)
     with monkeypatch.context() as patch:
         stop_at(patch, "mlx_cpu", 1, error)
         assert in_process(*(f"{key}={value}" for key, value in settings.items())) == 3

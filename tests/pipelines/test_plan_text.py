@@ -8,11 +8,10 @@ import h3run
 from components.system import machine
 from components.system.errors import ResourceError
 from components.system.files import format_bytes
-from pipelines.cli.output import print_summary
+from pipelines.cli.command import print_summary
 from pipelines.config.composer import Composer
-from pipelines.execution import build_graph
 from pipelines.planning import placement
-from pipelines.session import Session
+from pipelines.session import Session, build_graph
 from tests.support.runs import ROOT, in_process
 
 GIB = 2**30

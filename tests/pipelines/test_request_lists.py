@@ -10,8 +10,8 @@ from components.system.errors import RequestError
 from pipelines.cli.arguments import parse_arguments
 from pipelines.config import request_list
 from pipelines.config.composer import Composer
-from pipelines.config.file_lists import entries_of
 from pipelines.config.job_list import list_jobs
+from pipelines.config.overrides import entries_of
 from pipelines.config.request_list import read_rows
 
 CLEAN = (

@@ -5,7 +5,7 @@ import math
 import pytest
 from diffusers import MiniMaxH3Scheduler
 
-from components.cache import saved_steps
+from components.cache import memo
 from components.h3.schedule import Schedule
 from tests.pipelines.test_long_runs import stop_at
 from tests.support import oracle
@@ -42,7 +42,7 @@ def expected(base_model):
 
 @pytest.mark.parametrize("hardware", BACKENDS)
 def test_it_matches_the_oracle_after_a_stop_and_euler_does_not_take_its_steps(run, expected, monkeypatch, hardware):
-    monkeypatch.setattr(saved_steps, "SLOW_STEP_SECONDS", 0)
+    monkeypatch.setattr(memo, "SLOW_STEP_SECONDS", 0)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         stop_at(patch, hardware, 2, SystemExit())
         run(hardware=hardware, **RES)
@@ -59,7 +59,7 @@ def test_it_resumes_exactly_with_a_step_cache_and_previews(run, monkeypatch, har
     whole = run(preview=True, **request)
     assert whole.record["skipped_steps"] == [1, 3]
     assert (whole.output_dir / "preview.png").exists()
-    monkeypatch.setattr(saved_steps, "SLOW_STEP_SECONDS", 0)
+    monkeypatch.setattr(memo, "SLOW_STEP_SECONDS", 0)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         stop_at(patch, hardware, 3, SystemExit())
         run(**request)

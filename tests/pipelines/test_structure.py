@@ -23,16 +23,15 @@ import h3run
 from components.h3.config import TransformerConfig
 from components.request.resolve import resolve_request
 from components.system.errors import RequestError
-from components.weights.convert.keys import keyed_fields
-from pipelines.annotations import fits
+from components.weights.convert.loader import keyed_fields
 from pipelines.config.composer import Composer
 from pipelines.config.hydra_internals import split_sweep
 from pipelines.config.overrides import ROOT, flatten, quoted, to_override
-from pipelines.execution import build_graph
+from pipelines.graph import fits
+from pipelines.runs.composing import with_replay
 from pipelines.runs.identity import identify
 from pipelines.runs.record import Record
-from pipelines.runs.replay import with_replay
-from pipelines.session import Session
+from pipelines.session import Session, build_graph
 from tests.support.runs import picture, result_of
 
 SOURCES = {

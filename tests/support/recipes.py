@@ -1,6 +1,6 @@
 """Shipped recipes that tests compare with."""
 
-from components.weights.sources.recipe_table import shipped_table
+from components.weights.sources.recipes import shipped_table
 
 
 def shipped_recipe(name):

@@ -15,11 +15,10 @@ from components.backends.mlx.stored_weights import decode_in_mlx
 from components.h3.config import Shape
 from components.system.errors import RequestError
 from components.system.memory import trim_heap
-from components.weights.formats.decoding import read_weights
-from components.weights.formats.decoding import require as require
 from components.weights.formats.encodings import AFFINE_GROUP, Affine, Piece
 from components.weights.formats.parts import Part
-from components.weights.formats.tensor_io import ChecksummedTensor, read_tensor
+from components.weights.formats.tensor_io import ChecksummedTensor, read_tensor, read_weights
+from components.weights.formats.tensor_io import require as require
 
 Loaded = TypeVar("Loaded", bound=Module)
 TRIM_FROM_WEIGHTS = 1 << 21  # beside reading this much, a trim is quick

@@ -19,8 +19,8 @@ from components.h3.layout import Indices
 from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
 from components.system.errors import RequestError
 from components.system.memory import trim_host_memory
-from components.weights.formats.decoding import read_rows
 from components.weights.formats.parts import Part
+from components.weights.formats.tensor_io import read_rows
 
 EMBEDDINGS = "model.language_model.embed_tokens.weight"
 LAYERS = [f"model.language_model.layers.{index}." for index in range(TEXT_ENCODER_LAYERS)]

@@ -13,8 +13,8 @@ from components.backends.mlx.arrays import all_finite, evaluated, from_torch
 from components.backends.protocol import Tick
 from components.h3.layout import Floats
 from components.h3.tiny_decoder import FIRST, LAST, LATENT_LIMIT, STAGES, Stage, clip_chunks
-from components.weights.formats.decoding import read_weights
 from components.weights.formats.parts import Part
+from components.weights.formats.tensor_io import read_weights
 
 
 class TinyVideoDecoder:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from components.backends import protocol as backend
-from components.backends.hardware import Hardware, Holding
+from components.backends.hardware import Device, Hardware, Holding
 from components.backends.protocol import Weights
-from components.backends.torch.driver import find_device
+from components.backends.torch.driver import find_gpu
 from components.backends.torch.linear import TorchFormat, Unquantized
 from components.backends.torch.operations import Findings, Operations
 from components.backends.torch.transformer import Transformer
@@ -20,7 +20,7 @@ from components.h3.config import TransformerConfig
 from components.h3.layout import Floats
 from components.h3.prompt import PromptTokens
 from components.system.errors import is_out_of_memory
-from components.system.imports import collector_paused
+from components.system.memory import collector_paused, host_memory_limit
 from components.weights.formats.parts import Part
 
 
@@ -156,3 +156,8 @@ class TorchBackend:
 
     def peak_reserved_bytes(self) -> int:
         return torch.cuda.max_memory_reserved(self.target) if self.on_cuda else 0
+
+
+def find_device(on_cuda: bool, index: int | None = None) -> Device:
+    """Describes the current device. With `index`, it first makes that GPU this thread's device."""
+    return find_gpu(index) if on_cuda else Device("CPU", host_memory_limit())

@@ -7,15 +7,12 @@ import torch
 
 from components.backends.hardware import Device
 from components.system.errors import ResourceError
-from components.system.memory import host_memory_limit
 
 Version = tuple[int, int]
 
 
-def find_device(on_cuda: bool, index: int | None = None) -> Device:
-    """Describes the current device. With `index`, it first makes that GPU this thread's device."""
-    if not on_cuda:
-        return Device("CPU", host_memory_limit())
+def find_gpu(index: int | None = None) -> Device:
+    """Describes the current GPU. With `index`, it first makes that GPU this thread's device."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # the error below says it in one line
         if not torch.cuda.is_available():
             raise ResourceError(

@@ -9,8 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from components.backends.fallbacks import report_fallback
-from components.backends.protocol import Weights
+from components.backends.protocol import Weights, report_fallback
 from components.backends.torch.linear import Linear
 from components.backends.torch.passes import Fp8Rows, Passes, Rows, quantize_rows
 

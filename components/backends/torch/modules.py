@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from components.backends.hardware import Holding
 from components.backends.protocol import Weights
 from components.backends.torch.layers import Layer, Layers
-from components.weights.formats.decoding import DtypeOf, decode_weights, read_undecoded, read_weights, require
 from components.weights.formats.parts import Part
+from components.weights.formats.tensor_io import DtypeOf, decode_weights, read_undecoded, read_weights, require
 
 Module = TypeVar("Module", bound=nn.Module)
 

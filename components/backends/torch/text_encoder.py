@@ -19,8 +19,8 @@ from components.backends.torch.attention.dense import without_cudnn
 from components.backends.torch.modules import LayerStack, load, without_weights
 from components.h3.layout import Indices
 from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
-from components.weights.formats.decoding import read_rows, read_weights
 from components.weights.formats.parts import Part
+from components.weights.formats.tensor_io import read_rows, read_weights
 
 TEXT = "model.language_model."
 TABLE = f"{TEXT}embed_tokens.weight"

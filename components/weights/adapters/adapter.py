@@ -22,15 +22,22 @@ from components.weights.adapters.dialects import (
 )
 from components.weights.adapters.pdd import read_pdd
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.formats.checkpoint import Piece
+from components.weights.formats.checkpoint import Piece, QkvOrder, Target
+from components.weights.formats.encodings import RowMap
 from components.weights.formats.header import FLOAT_DTYPES, Header, StoredTensor
-from components.weights.formats.names import QkvOrder, RowMap, Target
 from components.weights.formats.qkv_order import stated_qkv_order
 from components.weights.sources.address import locate
 from components.weights.sources.catalog import released_adapter
 from components.weights.sources.location import Location
-from components.weights.sources.recipe_table import NO_RECIPE, RecipeTable, Row, shipped_table
-from components.weights.sources.recipes import Task, adapter_recipe, named_task
+from components.weights.sources.recipes import (
+    NO_RECIPE,
+    RecipeTable,
+    Row,
+    Task,
+    adapter_recipe,
+    named_task,
+    shipped_table,
+)
 from components.weights.sources.time_embedder import TimeEmbedder
 
 _DECLARED_COUNTS: dict[str, tuple[str, ...]] = {

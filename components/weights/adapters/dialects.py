@@ -7,12 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 from components.system.errors import RequestError
 from components.system.files import read_json
-from components.weights.formats.checkpoint import GATE_FIRST
+from components.weights.formats.checkpoint import GATE_FIRST, Target, find_module
 from components.weights.formats.header import Header
 from components.weights.formats.metadata import Config, check_config, check_notes, flag, json_object
-from components.weights.formats.names import Target, find_module
 from components.weights.sources.location import Location
-from components.weights.sources.recipe_table import Row
+from components.weights.sources.recipes import Row
 
 EMBEDDED = "lora_adapter_metadata"
 SCALE_KEYS = ("lora_alpha", "alpha_pattern", "use_rslora")

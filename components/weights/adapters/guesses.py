@@ -9,10 +9,10 @@ from dataclasses import replace
 from components.h3.schedule import Recipe
 from components.weights.adapters.dialects import ALPHA_TENSORS, NO_ALPHA, Key, Notes, is_taomate
 from components.weights.adapters.settings import AdapterLayer
+from components.weights.formats.checkpoint import FLATTENED_WRAPPER
 from components.weights.formats.header import Header
-from components.weights.formats.names import FLATTENED_WRAPPER
 from components.weights.sources.location import Location
-from components.weights.sources.recipe_table import NO_RECIPE, RecipeTable, Row, looks_distilled
+from components.weights.sources.recipes import NO_RECIPE, RecipeTable, Row, looks_distilled
 
 # These tools always record an alpha, so a file in their spelling that has none has lost it.
 _RECORDS_ALPHA = {

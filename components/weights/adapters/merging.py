@@ -13,9 +13,13 @@ from components.h3.layout import Indices
 from components.system.errors import RequestError
 from components.weights.adapters.adapter import Adapter, Pair
 from components.weights.formats.checkpoint import Checkpoint, Piece
-from components.weights.formats.decoding import ACCELERATOR_CHUNK_ELEMENTS, CPU_CHUNK_ELEMENTS, read_decoded
-from components.weights.formats.names import RowMap
-from components.weights.formats.tensor_io import read_tensor
+from components.weights.formats.encodings import RowMap
+from components.weights.formats.tensor_io import (
+    ACCELERATOR_CHUNK_ELEMENTS,
+    CPU_CHUNK_ELEMENTS,
+    read_decoded,
+    read_tensor,
+)
 
 ROW_MULTIPLE = 128  # formats that scale blocks of rows need whole blocks
 

@@ -9,11 +9,10 @@ from components.h3.schedule import MAX_STEPS, Recipe, Schedule, uniform
 from components.system.errors import RequestError
 from components.system.files import read_json
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.formats.encodings import Piece
+from components.weights.formats.encodings import Piece, RowMap
 from components.weights.formats.header import FLOAT_DTYPES, Header
-from components.weights.formats.names import RowMap
 from components.weights.sources.location import Location
-from components.weights.sources.recipe_table import BASE_SHIFTS
+from components.weights.sources.recipes import BASE_SHIFTS
 
 _BANKS = {
     f"{stored_name}.{parameter}": f"{our_name}.{parameter}"

@@ -1,11 +1,12 @@
 """Reading a transformer with its adapters and quantization: from the cache if it is there, else from the source.
 
-Plans import this module, so it imports a tensor framework only inside its methods.
+A cache key changes only when the bytes under it would. Plans import this module, so it imports a tensor framework only
+inside its functions.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,8 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from components.backends.protocol import ModulationTable, Reporter, WeightFormat, Weights
-from components.cache.entry import MERGE_VERSION, CacheUnwritable, Entry
-from components.cache.store import Cache
+from components.cache.entry import MERGE_VERSION, CacheUnwritable, Entry, cache_key, load_verified, save_with_checksums
+from components.cache.migrations import keyed_fields as keyed_fields
+from components.cache.migrations import keyed_reading as keyed_reading
+from components.cache.store import Cache, digests
 from components.h3.config import TransformerConfig
 from components.h3.schedule import GIVEN_SOUND_TIMESTEP, Schedule
 from components.system.errors import DamagedError
@@ -22,19 +25,15 @@ from components.system.files import atomic
 from components.system.read_ahead import Span, whole_files
 from components.weights.adapters.adapter import Adapter
 from components.weights.adapters.report import MergeReport
-from components.weights.convert.keys import (
-    Packing,
-    description_of,
-    hub_addresses,
-    require_source,
-    source_paths,
-    transformer_entries,
-)
-from components.weights.sources.transformer_source import TransformerSource
+from components.weights.sources.location import Location
+from components.weights.sources.transformer_source import TransformerSource, require_source
 
 if TYPE_CHECKING:
+    from components.weights.convert.adaln import RowSupply
     from components.weights.convert.conversion import Converter
-    from components.weights.convert.timestep_rows import RowSupply
+
+
+_RUN_TIME_OPTIONS = ("dequantize_from_rows",)
 
 
 @dataclass(frozen=True)
@@ -74,10 +73,12 @@ class TransformerLoader:
 
     @cached_property
     def row_supply(self) -> RowSupply:
-        from components.weights.convert.timestep_rows import RowSupply
+        from components.weights.convert.adaln import RowSupply
 
         entry = self._entries[1] if self.use_cache else None
-        return RowSupply(self.source, self.adapters, entry, self.packing.dtype, self.device, self.require_unchanged)
+        source, adapters = self.source, self.adapters
+        manifest = {"description": description_of(source, adapters), "sources": source_paths(source, adapters)}
+        return RowSupply(source, adapters, entry, manifest, self.packing.dtype, self.device, self.require_unchanged)
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -136,7 +137,6 @@ class TransformerLoader:
 
     def convert(self, expected_bytes: int) -> None:
         """Fills the cache entry, unless it is there. Raises CacheUnwritable."""
-        from components.cache.checksums import save_with_checksums
 
         def build(folder: Path) -> dict[str, object]:
             converter, warnings = self._converter(), self.warnings
@@ -172,8 +172,6 @@ class TransformerLoader:
         return Units(lambda unit: self._convert_unit(converter, unit), converter.report)
 
     def _read_cached(self, unit: str, pinned: bool) -> Weights:
-        from components.cache.checksums import load_verified, save_with_checksums
-
         file = self.entry.folder / f"{unit}.safetensors"
         try:
             return load_verified(file, pinned)
@@ -208,3 +206,75 @@ class TransformerLoader:
         for entry in entries if self.use_cache else ():
             entry.use(self)
         return entries
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A packing says what the transformer's matrices are turned into."""
+
+    backend: str
+    dtype: str
+    quantization: str
+    options: dict[str, object]
+    quantized: bool
+    as_arrived: bool  # an MLX conversion that is used without requantizing
+
+    @property
+    def keyed(self) -> dict[str, object]:
+        """Returns the settings that affect the stored bytes."""
+        options = {key: value for key, value in self.options.items() if key not in _RUN_TIME_OPTIONS}
+        return {"backend": self.backend, "dtype": self.dtype, "quantization": self.quantization, "options": options}
+
+
+def transformer_entries(
+    source: TransformerSource, adapters: Sequence[Adapter], packing: Packing, cache: Cache
+) -> tuple[Entry, Entry]:
+    """Returns the cache entries for the converted weights and for the AdaLN rows."""
+    base = {"source": digests(source.files, cache), "config": keyed_fields(source.config), "order": source.qkv_order}
+    base |= keyed_reading(source.reading)
+    updates = [_identity(adapter, cache) for adapter in adapters]
+    adaln_names = source.config.adaln_shapes().keys()
+    adaln_updates = [update for update, adapter in zip(updates, adapters, strict=True) if adapter.targets & adaln_names]
+    merging: dict[str, object] = {"adapters": updates, "modes": [adapter.settings.mode for adapter in adapters]}
+    if adapters and packing.quantized:
+        merging["merge"] = MERGE_VERSION
+    return (
+        cache.entry("weights", cache_key(**base, **packing.keyed, **merging)),
+        cache.entry("adaln", cache_key(**base, dtype=packing.dtype, adapters=adaln_updates)),
+    )
+
+
+def description_of(source: TransformerSource, adapters: Sequence[Adapter], packing: Packing | None = None) -> str:
+    """Returns the name under which a listing of the cache shows an entry."""
+    adapter_names = [f"{adapter.file.name} x{adapter.settings.strength:g}" for adapter in adapters]
+    weights = " + ".join([str(source.location), *adapter_names])
+    return f"{weights}, {packing.quantization} on {packing.backend}" if packing else weights
+
+
+def source_paths(source: TransformerSource, adapters: Sequence[Adapter]) -> list[str]:
+    """Returns the files that an entry is made from. Once one of them is gone, the entry is never evicted."""
+    return [str(file.path) for file in (*source.files, *(adapter.file for adapter in adapters))]
+
+
+def hub_addresses(files: Iterable[Location]) -> list[str]:
+    """Returns the addresses, pinned to their commits, of those files that came from the hub."""
+    addresses = []
+    for file in files:
+        if file.repository:
+            inside = str(file).removeprefix(file.repository)
+            addresses.append(f"hf://{file.repository}@{file.commit}{inside}")
+    return addresses
+
+
+def _identity(adapter: Adapter, cache: Cache) -> dict[str, object]:
+    """Returns everything about an adapter that affects the merged weights."""
+    from components.weights.adapters.merging import pair_scale  # it needs torch, and a plan does not get this far
+
+    return {
+        "content": digests([adapter.file], cache),
+        "strength": float(adapter.settings.strength),
+        "scales": {name: [pair_scale(pair) for pair in pairs] for name, pairs in adapter.pairs.items()},
+        "order": adapter.qkv_order,
+        **keyed_reading(adapter.reading),
+        **({"time_embedder": adapter.time_embedder.identity} if adapter.time_embedder else {}),
+    }

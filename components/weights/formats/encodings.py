@@ -4,7 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 
+import numpy as np
+
 from components.h3.config import Shape
+from components.h3.layout import Indices
 from components.system.errors import RequestError
 from components.weights.formats.forms.affine import AFFINE_GROUP as AFFINE_GROUP
 from components.weights.formats.forms.affine import Affine as Affine
@@ -15,7 +18,6 @@ from components.weights.formats.forms.nvfp4 import Nvfp4 as Nvfp4
 from components.weights.formats.forms.scaled import Scaled
 from components.weights.formats.header import FLOAT_DTYPES, StoredTensor
 from components.weights.formats.metadata import MARKERS_KEY, WAY_OUT, Config, DeclaredStorage, Marker, check_notes
-from components.weights.formats.names import RowMap
 
 # The first form that recognises a matrix has it. `Scaled` takes any int8 codes with a scale, so it comes last.
 FORMS: tuple[type[Encoding], ...] = (Affine, Nvfp4, GroupedInt8, Int4ConvRot, Scaled)
@@ -52,6 +54,19 @@ class Weight:
     @property
     def marker(self) -> Marker | None:
         return getattr(self.encoding, "marker", None)
+
+
+@dataclass(frozen=True, eq=False)
+class RowMap:
+    """This maps our rows to stored ones: our row `offset + i` is the stored row `order[i]`."""
+
+    offset: int
+    order: Indices
+
+    def select(self, rows: Indices) -> tuple[slice, Indices]:
+        """Returns the span of the ascending `rows` that this tensor holds, and the stored row for each."""
+        start, stop = np.searchsorted(rows, [self.offset, self.offset + len(self.order)]).tolist()
+        return slice(start, stop), self.order[rows[start:stop] - self.offset]
 
 
 @dataclass(frozen=True)
@@ -133,6 +148,8 @@ def _weight(name: str, companions: dict[str, StoredTensor], declared: DeclaredSt
     codes, marker = companions.pop("codes"), None
     if codes.shape and ("marker" in companions or name in declared.markers):
         marker = Marker(name, codes, companions.pop("marker", None), declared.markers.get(name))
+    if codes.dtype in FLOAT_DTYPES and not companions and marker is None:
+        return _standing_alone(codes)
     module = StoredModule(name, codes, companions, marker, declared)
     for role in _ACTIVATION_RANGES:
         module.take_optional(role, (), (1,), (1, 1))

@@ -10,11 +10,10 @@ import numpy as np
 from components.h3.layout import Indices
 from components.h3.prompt import TEXT_ENCODER_LAYERS
 from components.system.errors import RequestError
-from components.weights.formats.encodings import Piece, Weight, check_metadata, find_weights
+from components.weights.formats.encodings import Piece, RowMap, Weight, check_metadata, find_weights
 from components.weights.formats.forms.unfolded import Unfolded
 from components.weights.formats.header import Header, StoredTensor
 from components.weights.formats.metadata import WAY_OUT, declared_storage, flag
-from components.weights.formats.names import RowMap
 
 GATE_FIRST = "decoder_swiglu_gate_first"  # SimpleTuner's
 

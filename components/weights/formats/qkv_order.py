@@ -2,10 +2,9 @@
 
 import re
 
-from components.weights.formats.checkpoint import Checkpoint
+from components.weights.formats.checkpoint import Checkpoint, QkvOrder
 from components.weights.formats.encodings import Nvfp4, Weight
 from components.weights.formats.metadata import Config, not_understood
-from components.weights.formats.names import QkvOrder
 
 _LAYOUTS: dict[str, QkvOrder] = {"grouped": "interleaved", "interleaved": "interleaved", "stacked": "stacked"}
 _WAN2GP_NAME = re.compile(r"MiniMax-H3-(FL2VA|Ref2VA)_bf16\.safetensors$")

@@ -12,12 +12,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from components.cache.entry import CacheUnwritable, Entry, Note, cache_key
+from components.cache.entry import (
+    CacheUnwritable,
+    Entry,
+    Note,
+    cache_key,
+    checksummed_tensors,
+    load_verified,
+    save_with_checksums,
+)
 from components.cache.store import Cache
 from components.h3.config import TransformerConfig
 from components.system.errors import DamagedError, RequestError
+from components.weights.formats.checkpoint import find_module
 from components.weights.formats.header import FLOAT_DTYPES, StoredTensor, read_bytes
-from components.weights.formats.names import find_module
 from components.weights.sources.hub import HubPath
 from components.weights.sources.location import Location, find_shards
 
@@ -40,8 +48,6 @@ class TimeEmbedder:
         if self.is_released:
             return TransformerConfig().time_dim
         if self._is_fetched:
-            from components.cache.checksums import checksummed_tensors
-
             with suppress(DamagedError):
                 return checksummed_tensors(self._entry.folder / _FILE)["time_out.bias"].shape[0]
         return self._stored["time_out.bias"][1].shape[0]
@@ -60,8 +66,6 @@ class TimeEmbedder:
     @cached_property
     def weights(self) -> Weights:
         """Returns its tensors in float32, under our names. What had to be fetched is kept in the cache."""
-        from components.cache.checksums import load_verified, save_with_checksums
-
         if self._is_fetched:
             try:
                 self._entry.use()

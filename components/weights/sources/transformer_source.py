@@ -1,32 +1,40 @@
 """Finding a transformer's files in any published layout."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from components.cache import migrations
+from components.cache.migrations import keyed_fields as keyed_fields
+from components.cache.migrations import keyed_reading as keyed_reading
 from components.h3.config import TransformerConfig
 from components.system.errors import RequestError, ResourceError
 from components.system.files import read_json
 from components.weights.formats.checkpoint import (
     GATE_FIRST,
     Checkpoint,
+    QkvOrder,
     is_transformer_config,
     resolve_checkpoint,
 )
 from components.weights.formats.encodings import AFFINE_GROUP, Affine
 from components.weights.formats.header import FLOAT_DTYPES, Header, read_bytes, read_numbers
 from components.weights.formats.metadata import check_config, check_notes
-from components.weights.formats.names import QkvOrder
 from components.weights.formats.qkv_order import find_qkv_order
 from components.weights.sources.location import Location, find_shards
 from components.weights.sources.recipes import Task, named_task
+
+if TYPE_CHECKING:
+    pass
+
 
 MLX_WEIGHTS, MLX_MANIFEST = "mlx_h3_dit.safetensors", "mlx_h3_dit.json"
 REF2VA_CURVE_SHA256 = "c02a6c11888297688c1e6278185ea1f947023acfc69f9003bbcdcec9a229a8e7"
@@ -120,6 +128,16 @@ def check_payload(source: TransformerSource) -> None:
                 f"{source.location} has a 'rope.inv_freq' that rope_theta={theta:g} does not give. "
                 "Put a config.json with its rope_theta beside it."
             )
+
+
+def require_source(source: TransformerSource) -> TransformerSource:
+    """Returns the source, which is needed to repair a damaged entry, or refuses if it was deleted."""
+    if not all(file.is_downloaded() for file in source.files):
+        raise ResourceError(
+            f"A cache entry was damaged, and its source in {source.location} was deleted. "
+            "Run again with model.download_again=true."
+        )
+    return source
 
 
 def _embedded_config(location: Location, header: Header) -> dict[str, Any]:

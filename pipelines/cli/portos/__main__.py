@@ -15,10 +15,10 @@ from components.system.errors import Cancelled, H3Error, ResourceError
 from components.system.files import atomic, discard_partial_files, remove
 from components.system.run_files import LATENTS, VIDEO
 from components.tracking.progress import Event, Progress
+from pipelines.cli.command import cancel_on_signals
 from pipelines.cli.portos.flags import parse_flags, request_settings, unfollowed_flags
 from pipelines.cli.portos.lines import Lines, copy_preview
 from pipelines.cli.portos.weights import weight_settings
-from pipelines.cli.signals import cancel_on_signals
 from pipelines.config.composer import Composer
 from pipelines.config.overrides import to_override
 from pipelines.runs.composing import job_settings

@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from components.system.versions import versions
-from components.tracking.progress import Event
-from components.tracking.terminal import ForgivingStream, printable
+from components.system.machine import versions
+from components.tracking.progress import Event, ForgivingStream, printable
 from pipelines.runs.record import Failure
 
 HEARTBEAT_SECONDS = 20

@@ -16,21 +16,19 @@ from components.h3.attention import AttentionPolicy, Dense, Sol, Trained
 from components.system import machine
 from components.system.errors import H3Error, ResourceError
 from components.system.files import format_bytes
-from components.tracking.progress import Progress, duration
+from components.tracking.progress import Progress, duration, time_in_words
 from pipelines.config.composer import Composer
 from pipelines.config.overrides import ROOT, to_override
 from pipelines.config.settings import Settings
 from pipelines.engine import Engine
-from pipelines.execution import build_graph
 from pipelines.graph import Graph
 from pipelines.planning.choices import check_backend
-from pipelines.planning.downloads import downloads_by_part
+from pipelines.planning.display import downloads_by_part, peak_need
 from pipelines.planning.placement import plan_memory
 from pipelines.planning.plan import Plan, check_device
-from pipelines.planning.verdict import peak_need
 from pipelines.runs.log import Log
 from pipelines.runs.record import Finding, Record
-from pipelines.session import Session
+from pipelines.session import Session, build_graph
 
 if TYPE_CHECKING:
     from pipelines.devices.several_ranks import SeveralRanks
@@ -225,8 +223,8 @@ class _Doctor:
         self.estimated_seconds = estimate.denoising_seconds + estimate.decoding_seconds
         text = (
             f"{estimate.measured}. Estimated from these, not measured: "
-            f"{machine.time_in_words(estimate.denoising_seconds)} of denoising and "
-            f"{machine.time_in_words(estimate.decoding_seconds)} of decoding for "
+            f"{time_in_words(estimate.denoising_seconds)} of denoising and "
+            f"{time_in_words(estimate.decoding_seconds)} of decoding for "
             f"{geometry.width}x{geometry.height}x{geometry.frames}, without loading, streaming or the prompt."
         )
         return f"on one of the devices, {text}" if hardware.ranks > 1 else text

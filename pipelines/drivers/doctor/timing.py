@@ -21,7 +21,7 @@ from components.h3.decoding import TILE_LATENTS, chunk_windows, tile_spans
 from components.h3.geometry import MIN_FRAMES, Geometry
 from components.h3.layout import Layout, Slot
 from components.h3.tiles import box_order
-from components.system.machine import time_in_words
+from components.tracking.progress import time_in_words
 from components.weights.formats.parsing import read_header
 from components.weights.formats.parts import Part
 

@@ -13,7 +13,7 @@ from components.report.labels import configures
 from components.system.errors import RequestError
 from components.system.files import write_json, write_text
 from components.tracking.progress import Progress
-from components.weights.sources.recipe_table import TABLE_NAME, rows_in, save_rows
+from components.weights.sources.recipes import TABLE_NAME, rows_in, save_rows
 from pipelines.config.folders import CIRCUMSTANCE_GROUPS, SHIPPED_GROUPS
 from pipelines.config.hydra_keys import SweepPlace, way_to_resume
 from pipelines.config.instantiation import typed
@@ -22,7 +22,7 @@ from pipelines.config.settings import Settings
 from pipelines.drivers.search.jobs import SearchJobs, label
 from pipelines.drivers.search.strategy import BASELINE, Budget, Candidate, Search, Trial
 from pipelines.drivers.sweep.driver import kept_current, sweep_folder
-from pipelines.planning.replayed import recipe_rows
+from pipelines.runs.composing import recipe_rows
 from pipelines.runs.record import SCHEMA, Record
 from pipelines.session import Session
 

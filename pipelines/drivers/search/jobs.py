@@ -14,19 +14,17 @@ from components.tracking.progress import Progress
 from pipelines.config.composer import Composer
 from pipelines.config.hydra_keys import SweepPlace
 from pipelines.config.job_list import ListedJob, list_jobs
-from pipelines.config.overrides import key_of, without
-from pipelines.config.quoting import protect
+from pipelines.config.overrides import key_of, protect, without
 from pipelines.config.settings import Settings
 from pipelines.drivers.exact import REFERENCES, ExactRun
 from pipelines.drivers.search.strategy import BASELINE, Candidate, Measurement
 from pipelines.drivers.single import follow_up
 from pipelines.drivers.sweep.jobs import SweepJob, check_job, require_same_files, swept_values
-from pipelines.execution import build_graph
 from pipelines.planning.choices import check_backend
 from pipelines.planning.plan import Plan
 from pipelines.runs.identity import identify
 from pipelines.runs.record import Record
-from pipelines.session import Session
+from pipelines.session import Session, build_graph
 
 # Without the prompt cache, every candidate does the same work for a request.
 _FOR_EVERY_JOB = ("pipeline=generate", "prompt_cache=false", "reference=false")
@@ -90,7 +88,9 @@ class SearchJobs:
         return replace(listed, overrides=[*kept, *changes]).settings(self.composer, place)
 
     def overrides(self, candidate: Candidate) -> list[str]:
-        return [protect(word, self.composer.folders, multirun=False) for rung in candidate for word in rung.split()]
+        return [
+            protect(word, self.composer.folders.kind_of, multirun=False) for rung in candidate for word in rung.split()
+        ]
 
     def plan(self, job: SweepJob) -> Plan:
         check_backend(job.settings)

@@ -204,8 +204,7 @@ class Orders:
         settings = self._requests.settings(
             with_files(draft.values | {"duration": None, "frames": None}, draft.files, folder)
         )
-        earlier = open_earlier(settings.request, Remarks())
-        assert earlier
+        earlier = open_earlier(Path(str(settings.request.continue_from)), settings.request, Remarks())
         draft.earlier_frames = earlier.frames
         new_frames = order.num_frames
         if isinstance(order.seconds, float):

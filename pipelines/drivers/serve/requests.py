@@ -32,10 +32,9 @@ from components.system.errors import RequestError
 from components.system.files import format_bytes, user_path
 from pipelines.config.overrides import ROOT, Tree, as_literals, key_of, to_override
 from pipelines.config.settings import Settings
-from pipelines.execution import build_graph
 from pipelines.planning.placement import plan_memory
 from pipelines.planning.plan import Plan
-from pipelines.session import Session
+from pipelines.session import Session, build_graph
 
 WHOLE_SONG = f"{UPLOAD}soundtrack_1/song.flac"  # in a job's folder
 _LARGEST_CANVAS = 1.07  # times the model's area, since its sides are rounded
@@ -139,7 +138,9 @@ class Requests:
         settings = self.settings(with_files(values, files, folder))
         film = settings.resolve_request().film
         if "continue_from" in files and "soundtrack" in files:
-            film = _with_whole_earlier(film, open_earlier(settings.request, Remarks()))
+            film = _with_whole_earlier(
+                film, open_earlier(Path(str(settings.request.continue_from)), settings.request, Remarks())
+            )
         film.keep_copies(folder / KEPT)
         copies = {Path(copy.name).stem: f"{KEPT}/{copy.name}" for copy in film.copies}
         kept: Files = {}

@@ -10,8 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from components.cache.entry import CacheUnwritable
-from components.cache.store import Cache
-from components.cache.usage import ENTRY_LIST, remove_listed_entries
+from components.cache.store import ENTRY_LIST, Cache, remove_listed_entries
 from components.serving.app import Service, build_app
 from components.serving.listening import answering, open_socket
 from components.serving.meter import Meter
@@ -24,11 +23,10 @@ from pipelines.config.settings import Settings
 from pipelines.drivers.serve.orders import Orders
 from pipelines.drivers.serve.requests import Requests
 from pipelines.drivers.single import run_job
-from pipelines.execution import build_graph
 from pipelines.runs.folder import RunFolder
 from pipelines.runs.log import Log
 from pipelines.runs.record import Failure, Record, unstarted
-from pipelines.session import Session
+from pipelines.session import Session, build_graph
 
 MOST_WARM_UP_STEPS = 8
 

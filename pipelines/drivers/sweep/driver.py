@@ -15,8 +15,8 @@ from pipelines.config.composer import Composer
 from pipelines.config.hydra_keys import SweepPlace
 from pipelines.config.job_list import list_jobs
 from pipelines.config.settings import Settings
-from pipelines.drivers.exact import ExactRun, arithmetic_of, wants_distances
-from pipelines.drivers.single import follow_up
+from pipelines.drivers.exact import ExactRun, arithmetic_of
+from pipelines.drivers.single import follow_up, wants_distances
 from pipelines.drivers.sweep.defaults import with_sweep_defaults
 from pipelines.drivers.sweep.jobs import (
     SweepJob,
@@ -30,11 +30,10 @@ from pipelines.drivers.sweep.jobs import (
 )
 from pipelines.drivers.sweep.launchers import Launcher
 from pipelines.drivers.sweep.workers import share_out
-from pipelines.execution import build_graph
 from pipelines.runs.folder import RunFolder
 from pipelines.runs.log import Log
 from pipelines.runs.record import SCHEMA, Record
-from pipelines.session import Session
+from pipelines.session import Session, build_graph
 from pipelines.stages.download import download
 
 Work = SweepJob | ExactRun

@@ -17,15 +17,15 @@ from pipelines.config.hydra_keys import SweepPlace
 from pipelines.config.job_list import ListedJob
 from pipelines.config.overrides import key_of, readable, without
 from pipelines.config.settings import Settings
-from pipelines.drivers.exact import REFERENCES, ExactRun, wants_distances
-from pipelines.execution import build_graph
+from pipelines.drivers.exact import REFERENCES, ExactRun
+from pipelines.drivers.single import wants_distances
 from pipelines.planning.choices import check_backend
 from pipelines.planning.plan import Plan
-from pipelines.planning.replayed import recipe_rows
+from pipelines.runs.composing import recipe_rows
 from pipelines.runs.folder import RunFolder
 from pipelines.runs.identity import difference, identify
 from pipelines.runs.record import Record
-from pipelines.session import Session
+from pipelines.session import Session, build_graph
 
 
 @dataclass(eq=False)

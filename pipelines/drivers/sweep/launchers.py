@@ -11,9 +11,8 @@ from typing import cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from pipelines.config.composer import Composer
+from pipelines.config.composer import Composer, hydra_overrides
 from pipelines.config.hydra_internals import CONFIG_NAME, application
-from pipelines.config.job_list import hydra_overrides
 from pipelines.config.overrides import Tree, to_override, without
 
 POLL_SECONDS = 0.5

@@ -14,18 +14,11 @@ from components.report.jobs import find_jobs, flatten
 from components.report.sweep_summary import SweepSummary
 from components.system.errors import RequestError
 from components.tracking.progress import open_progress
-from pipelines.config.composer import Composer
+from pipelines.config.composer import Composer, hydra_settings, request_list
 from pipelines.config.hints import nearest
 from pipelines.config.hydra_internals import CONFIG_NAME, application
 from pipelines.config.hydra_keys import SweepPlace
-from pipelines.config.job_list import (
-    SWEEP_MACHINERY,
-    ListedJob,
-    for_a_sweeper,
-    hydra_settings,
-    request_list,
-    sample_job,
-)
+from pipelines.config.job_list import SWEEP_MACHINERY, ListedJob, for_a_sweeper, sample_job
 from pipelines.config.overrides import key_of, to_override, without
 from pipelines.config.settings import Origin
 from pipelines.drivers.sweep.defaults import with_sweep_defaults

@@ -7,8 +7,7 @@ import pytest
 from components.media.audio import read_audio, stream_audio
 from components.media.mp4 import read_sound, write_mp4
 from components.media.probe import SoundFile, probe
-from components.media.resampling import resample
-from components.media.sound import Layer, Mix
+from components.media.sound import Layer, Mix, resample
 from components.system.errors import RequestError
 from tests.support.footage import HEIGHT, WIDTH, chirps, numbered, write_sound, write_video
 

@@ -11,7 +11,7 @@ import torch
 
 import h3run
 from components.backends.torch import transformer
-from components.cache import checksums, store
+from components.cache import store
 from components.system.files import sha256
 from components.weights.convert import conversion
 from components.weights.formats import tensor_io
@@ -199,7 +199,7 @@ def test_an_adapter_that_never_learned_is_reported_from_the_cache_too(run, base_
 
 
 def test_a_run_goes_on_if_its_cache_is_deleted_during_the_conversion(fp8, monkeypatch):
-    save, deleted = checksums.save_tensors, []
+    save, deleted = tensor_io.save_tensors, []
 
     def delete_and_save(path, *content):
         if path.name == "blocks.0.safetensors" and not deleted:
@@ -207,7 +207,7 @@ def test_a_run_goes_on_if_its_cache_is_deleted_during_the_conversion(fp8, monkey
             shutil.rmtree(path.parents[2])
         save(path, *content)
 
-    monkeypatch.setattr(checksums, "save_tensors", delete_and_save)
+    monkeypatch.setattr(tensor_io, "save_tensors", delete_and_save)
     disturbed = fp8()
     assert any("was removed meanwhile" in warning for warning in disturbed.record["warnings"])
     assert identical(latents_of(disturbed), latents_of(fp8()))

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from components.cache import checksums, upkeep
-from components.cache.entry import CacheUnwritable, cache_key
-from components.cache.saved_steps import LoopState, SavedSteps, Streams
+from components.cache import upkeep
+from components.cache.entry import CacheUnwritable, cache_key, load_verified, save_with_checksums
+from components.cache.memo import LoopState, SavedSteps, Streams
 from components.cache.store import Cache
 from components.system.errors import DamagedError
 from components.system.files import atomic
+from components.weights.formats import parsing
 
 
 def filled_cache(folder, count):
@@ -52,10 +53,10 @@ def test_a_cache_that_is_deleted_while_an_entry_is_built_gives_a_clear_error(tmp
     cache = Cache(tmp_path / "cache")
 
     def build(folder):
-        checksums.save_with_checksums(folder / "first.safetensors", {"a": torch.ones(2)})
+        save_with_checksums(folder / "first.safetensors", {"a": torch.ones(2)})
         shutil.rmtree(cache.folder)
         if saves_afterwards:
-            checksums.save_with_checksums(folder / "second.safetensors", {"a": torch.ones(2)})
+            save_with_checksums(folder / "second.safetensors", {"a": torch.ones(2)})
         return {}
 
     with pytest.raises(CacheUnwritable, match="was removed meanwhile"):
@@ -68,17 +69,17 @@ def test_another_missing_file_is_not_blamed_on_the_folder(tmp_path):
 
 
 def test_a_file_that_another_run_removes_while_it_is_read_counts_as_damaged(tmp_path, monkeypatch):
-    path, read_header = tmp_path / "state.safetensors", checksums.read_header
-    checksums.save_with_checksums(path, {"a": torch.ones(2)})
+    path, read_header = tmp_path / "state.safetensors", parsing.read_header
+    save_with_checksums(path, {"a": torch.ones(2)})
 
     def read_and_remove(path):
         header = read_header(path)
         path.unlink()
         return header
 
-    monkeypatch.setattr(checksums, "read_header", read_and_remove)
+    monkeypatch.setattr("components.cache.entry.read_header", read_and_remove)
     with pytest.raises(DamagedError):
-        checksums.load_verified(path)
+        load_verified(path)
 
 
 def test_runs_of_one_request_that_save_and_discard_the_same_steps_all_finish(tmp_path):

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from components.system.errors import RequestError
-from components.weights.formats import decoding
-from components.weights.formats.encodings import Piece, find_weights
+from components.weights.formats import tensor_io
+from components.weights.formats.encodings import Piece, RowMap, find_weights
 from components.weights.formats.forms.gguf_file import dequantize_on_device
 from components.weights.formats.metadata import DeclaredStorage
-from components.weights.formats.names import RowMap
 from components.weights.formats.parsing import parse_header, read_header
 from components.weights.formats.parts import Part
 from components.weights.sources.location import Local
@@ -38,16 +37,16 @@ LLAMA_CPP = {
 @pytest.mark.parametrize("shape", [(144, 512), (160, 40), (512,)])
 @pytest.mark.parametrize("type_name", TYPES)
 def test_any_rows_of_each_type_are_its_twins(tmp_path, monkeypatch, type_name, shape):
-    monkeypatch.setattr(decoding, "CPU_CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(tensor_io, "CPU_CHUNK_ELEMENTS", 1)
     twin = write_gguf(tmp_path / "w.gguf", {"m.weight": torch.randn(shape)}, lambda name: type_name)["m.weight"]
     (weight,) = find_weights("w", read_header(tmp_path / "w.gguf").tensors, DeclaredStorage()).values()
     order = np.random.default_rng(0).permutation(shape[0])[:140]
     part = Part({}, {"m": Piece(weight.stored, RowMap(0, order), weight.encoding)})
-    assert torch.equal(decoding.read_weights(part, ["m"])["m"], twin[order])
-    undecoded = decoding.read_undecoded(part, ["m"], False, None)
-    assert torch.equal(decoding.decode_weights(part, ["m"], undecoded, lambda name: torch.float32)["m"], twin[order])
+    assert torch.equal(tensor_io.read_weights(part, ["m"])["m"], twin[order])
+    undecoded = tensor_io.read_undecoded(part, ["m"], False, None)
+    assert torch.equal(tensor_io.decode_weights(part, ["m"], undecoded, lambda name: torch.float32)["m"], twin[order])
     on_meta = {key: tensor.to("meta") for key, tensor in undecoded.items()}
-    assert decoding.decode_weights(part, ["m"], on_meta, lambda name: torch.bfloat16)["m"].is_meta
+    assert tensor_io.decode_weights(part, ["m"], on_meta, lambda name: torch.bfloat16)["m"].is_meta
 
 
 @pytest.mark.parametrize("type_name", TYPES)
@@ -123,7 +122,7 @@ def test_llama_cpps_names_are_read_for_qwen_only(base_model, encoder, tmp_path):
     write_gguf(tmp_path / "qwen.gguf", renamed, architecture="qwen3vl", fields=fields)
     part = open_part("text", Local(tmp_path / "qwen.gguf"), Local(base_model / "text_encoder")).open()
     assert len(part.tensors) == len(renamed)
-    for name, tensor in decoding.read_weights(part, part.tensors).items():
+    for name, tensor in tensor_io.read_weights(part, part.tensors).items():
         assert torch.equal(tensor, encoder[name.replace("language_model.", "")])
     write_gguf(tmp_path / "llama.gguf", renamed, architecture="llama")
     with pytest.raises(RequestError, match="'llama'"):

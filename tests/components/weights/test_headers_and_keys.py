@@ -19,7 +19,7 @@ from components.weights.formats.checkpoint import resolve_checkpoint
 from components.weights.formats.header import Header, StoredTensor
 from components.weights.formats.parsing import parse_header, read_header
 from components.weights.sources.location import Local
-from components.weights.sources.recipe_table import shipped_table
+from components.weights.sources.recipes import shipped_table
 from tests.support.released import FILES, expand
 
 CONFIG = TransformerConfig(hidden=4, heads=2, head_dim=2, ffn=4, blocks=1, refiner_blocks=1, adaln_width=4)

@@ -14,9 +14,9 @@ import h3run
 from components.backends.hardware import Hardware, Holding
 from components.backends.mlx.backend import MlxBackend
 from components.backends.torch.backend import TorchBackend
-from components.weights.formats.decoding import read_weights
 from components.weights.formats.parsing import read_header
 from components.weights.formats.parts import PARTS, belongs_to
+from components.weights.formats.tensor_io import read_weights
 from components.weights.sources.address import locate
 from components.weights.sources.catalog import released_file, released_parts
 from components.weights.sources.location import Local

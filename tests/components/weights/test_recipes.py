@@ -13,7 +13,7 @@ from components.weights.adapters.merging import MergedTensor
 from components.weights.adapters.settings import AdapterLayer
 from components.weights.sources.address import locate
 from components.weights.sources.location import Local
-from components.weights.sources.recipe_table import looks_distilled, rows_in, shipped_table, table_with
+from components.weights.sources.recipes import looks_distilled, rows_in, shipped_table, table_with
 from components.weights.sources.transformer_source import open_transformer
 from pipelines.planning import choices
 from tests.support.checkpoints import transformer_tensors

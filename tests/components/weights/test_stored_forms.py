@@ -12,10 +12,9 @@ from components.h3.config import TransformerConfig
 from components.system.errors import RequestError
 from components.weights.adapters.adapter import open_adapter
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.formats import decoding
-from components.weights.formats.encodings import Piece, find_weights
+from components.weights.formats import tensor_io
+from components.weights.formats.encodings import Piece, RowMap, find_weights
 from components.weights.formats.metadata import DeclaredStorage
-from components.weights.formats.names import RowMap
 from components.weights.formats.parsing import read_header
 from components.weights.formats.parts import PARTS, Part, belongs_to
 from components.weights.sources.location import Local
@@ -42,7 +41,7 @@ def weights_of(tmp_path, stored):
 
 @pytest.mark.parametrize("form", FORMS | PACKED_FORMS)
 def test_any_rows_of_each_form_are_its_twins(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(decoding, "CPU_CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(tensor_io, "CPU_CHUNK_ELEMENTS", 1)
     generator = torch.Generator().manual_seed(0)
     width = 192 if form in PACKED_FORMS else 80
     sizes = torch.rand(304, 1, generator=generator) * torch.rand(width, generator=generator)
@@ -50,16 +49,16 @@ def test_any_rows_of_each_form_are_its_twins(tmp_path, monkeypatch, form):
     (weight,) = weights_of(tmp_path, stored).values()
     for order in (np.arange(304), np.random.default_rng(0).permutation(304)[:200]):
         part = Part({}, {"m": Piece(weight.stored, RowMap(0, order), weight.encoding)})
-        whole = decoding.read_weights(part, ["m"])["m"]
+        whole = tensor_io.read_weights(part, ["m"])["m"]
         torch.testing.assert_close(whole, twin[order], rtol=1e-5, atol=1e-6)
-        torch.testing.assert_close(decoding.read_rows(part, "m", np.array([3, 150])), whole[[3, 150]])
+        torch.testing.assert_close(tensor_io.read_rows(part, "m", np.array([3, 150])), whole[[3, 150]])
 
-        undecoded = decoding.read_undecoded(part, ["m"], False, lambda name: torch.bfloat16)
+        undecoded = tensor_io.read_undecoded(part, ["m"], False, lambda name: torch.bfloat16)
         assert sum(tensor.nbytes for tensor in undecoded.values()) < twin.nbytes / 3
-        decoded = decoding.decode_weights(part, ["m"], undecoded, lambda name: torch.bfloat16)["m"]
+        decoded = tensor_io.decode_weights(part, ["m"], undecoded, lambda name: torch.bfloat16)["m"]
         assert torch.equal(decoded, whole.bfloat16())
         on_meta = {key: tensor.to("meta") for key, tensor in undecoded.items()}
-        assert decoding.decode_weights(part, ["m"], on_meta, lambda name: torch.bfloat16)["m"].is_meta
+        assert tensor_io.decode_weights(part, ["m"], on_meta, lambda name: torch.bfloat16)["m"].is_meta
 
 
 @pytest.mark.parametrize(

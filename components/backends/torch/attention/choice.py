@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from components.backends.fallbacks import report_fallback
 from components.backends.hardware import DenseKernelName
+from components.backends.protocol import report_fallback
 from components.backends.torch.attention import timing
 from components.backends.torch.attention.dense import (
     DenseAttention,

@@ -5,9 +5,8 @@ import torch
 
 from components.backends.mlx import stored_weights
 from components.backends.mlx.modules import read_array
-from components.weights.formats import decoding
-from components.weights.formats.encodings import Piece
-from components.weights.formats.names import RowMap
+from components.weights.formats import tensor_io
+from components.weights.formats.encodings import Piece, RowMap
 from components.weights.formats.parts import Part
 from tests.components.weights.test_stored_forms import weights_of
 from tests.support.stored_forms import BLOCK, FORMS
@@ -29,7 +28,7 @@ DECODED_BY_MLX["int8_scalar"] = lambda weight: int8_with_scales(weight, weight.s
 def test_mlx_decodes_a_weight_to_its_twin_without_pytorch(tmp_path, monkeypatch, form):
     monkeypatch.setattr(stored_weights, "CPU_DEQUANTIZED_WEIGHTS", 1000)
     monkeypatch.setattr(stored_weights, "_READ_BYTES", 2000)
-    monkeypatch.setattr(decoding, "decode", lambda *_: pytest.fail("PyTorch decoded the weight"))
+    monkeypatch.setattr(tensor_io, "decode", lambda *_: pytest.fail("PyTorch decoded the weight"))
     generator = torch.Generator().manual_seed(0)
     sizes = torch.rand(304, 1, generator=generator) ** 4  # small enough for subnormal scales
     stored, twin = DECODED_BY_MLX[form](torch.randn(304, 80, generator=generator) * sizes)

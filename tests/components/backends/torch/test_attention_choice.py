@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from components.backends.fallbacks import fallbacks_reported_to
+from components.backends.protocol import fallbacks_reported_to
 from components.backends.torch.attention import choice, dense
 from components.backends.torch.attention.choice import Candidate, FirstThatWorks, FlashPackage
 from components.backends.torch.attention.dense import DenseAttention

@@ -37,7 +37,7 @@ def test_a_machine_without_a_driver_is_told_to_plan_or_to_use_the_cpu(monkeypatc
     monkeypatch.setattr(ctypes, "CDLL", raising(OSError("libcuda.so.1: cannot open shared object file")))
     assert driver.driver_version() == (0, 0)
     with pytest.raises(ResourceError, match=r"no NVIDIA GPU was found.*dry_run=true.*hardware=cpu"):
-        driver.find_device(on_cuda=True)
+        driver.find_gpu()
 
 
 def test_running_out_of_memory_while_timing_rules_no_kernel_out(monkeypatch, tmp_path):
