@@ -1,4 +1,4 @@
-"""Video with synchronized sound from MiniMax-H3 and FastH3.
+"""h3run renders video with synchronized sound from MiniMax-H3 and FastH3.
 
     result = h3run.render("A blue ball bouncing on snow", settings={"adapter": "turbo_lora", "seed": 3})
     print(result.video_path)

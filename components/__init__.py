@@ -1,1 +1,1 @@
-"""The parts that pipeline stages are given. Internal: the public surface is the `h3run` module."""
+"""This package has the parts that the stages work with. It is internal: the public interface is the module `h3run`."""

@@ -1,1 +1,1 @@
-"""What happens in which order. Internal: the public surface is the `h3run` module."""
+"""This package decides what happens in which order. It is internal: the public interface is the module `h3run`."""

@@ -1,4 +1,4 @@
-"""A back end, with the models that it keeps loaded from one stage or job to the next."""
+"""The engine holds a back end, and keeps its models loaded from one stage or job to the next."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -48,6 +48,8 @@ class Slot(Generic[Value]):
 
 
 class Engine:
+    """Holds a back end, and a slot for each model that it may keep loaded."""
+
     def __init__(self, hardware: Hardware, cache_folder: Path, ranks: Ranks) -> None:
         self.hardware, self.ranks, self.backend = hardware, ranks, _open_backend(hardware, cache_folder)
         self.holdings: Holdings = {}

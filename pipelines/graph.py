@@ -1,4 +1,4 @@
-"""A pipeline's stages as Hydra builds them, their wiring and order, and how long each one's result lives."""
+"""This module has Hydra build a pipeline's stages, checks their wiring, and runs them in order."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ INPUTS = ("settings", "plan", "engine", "log")  # what a stage can read beside t
 
 
 class Stage:
-    """A step of the pipeline. Hydra builds it with its collaborators, and the graph calls it with what it reads.
+    """A stage is a step of the pipeline. Hydra builds it, and the graph calls it with what it reads.
 
     A subclass defines `__call__`, and overrides what planning must know of it. A plain function is a stage too, with
     these defaults.
@@ -64,7 +64,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Node:
-    """A stage in its place in the graph."""
+    """A node is a stage in its place in the graph."""
 
     name: str
     call: Callable[..., object]
@@ -104,6 +104,8 @@ def build_node(name: str, config: Tree) -> Node:
 
 
 class Graph:
+    """Holds a pipeline's stages in the order in which they run."""
+
     def __init__(self, nodes: Sequence[Node], input_types: Mapping[str, object]) -> None:
         """Checks the wiring, and orders the nodes: each after those that it depends on, and otherwise as given."""
         if clash := input_types.keys() & {node.name for node in nodes}:

@@ -9,26 +9,22 @@ from typing import NamedTuple
 
 from components.backends.hardware import Device, Holdings, require_hardware
 from components.backends.protocol import Backend, fallbacks_reported_to
-from components.cache.store import changed_since
 from components.h3.config import TransformerConfig
 from components.request.resolve import Request
-from components.system.errors import Cancelled, RequestError
+from components.system.errors import Cancelled
 from components.tracking.progress import Progress
 from components.weights.inventory import Inventory
 from components.weights.sources.location import outages_noted
 from components.weights.sources.recipes import Rows, table_with
-from pipelines.config.overrides import key_of
 from pipelines.config.settings import Settings
 from pipelines.devices.ranks import Ranks
 from pipelines.devices.workers import Workers
 from pipelines.engine import Engine
 from pipelines.graph import Graph, Node, build_node
-from pipelines.planning.choices import check_backend
 from pipelines.planning.display import print_plan
 from pipelines.planning.placement import MemoryPlan, plan_memory
 from pipelines.planning.plan import Plan, check_device, make_plan
 from pipelines.runs.composing import recipe_rows
-from pipelines.runs.folder import RunFolder
 from pipelines.runs.job import Job, plan_facts
 from pipelines.runs.log import Log
 from pipelines.runs.record import DeviceFacts, Failure, Record, Status
@@ -45,7 +41,7 @@ class Session:
     def __init__(
         self, keeps_models: bool = True, shared: SharedMachine | None = None, ranks: Ranks | None = None
     ) -> None:
-        """With `keeps_models`, they stay loaded until `unload`. Only a worker process gives its `ranks`."""
+        """Starts an empty session. With `keeps_models`, they stay loaded until `unload`. A worker gives its `ranks`."""
         self.keeps_models, self.shared = keeps_models, shared
         self.is_worker, self.ranks = ranks is not None, ranks or Ranks()
         self.job: Job | None = None
@@ -100,9 +96,10 @@ class Session:
             return job.conclude(status, failure, is_a_run)
 
     def plan(self, settings: Settings, request: Request, graph: Graph, offline: bool, rows: Rows | None = None) -> Plan:
-        """With `offline`, the released models are described from the catalog, without the network.
+        """Plans a job, and keeps what it has read of the weights' files for the next one.
 
-        `rows` take the place of the job's own additions to the recipes.
+        With `offline`, the released models are described from the catalog, without the network. `rows` take the place
+        of the job's own additions to the recipes.
         """
         opened = settings.model, settings.adapters, settings.run.cache, offline, settings.quantization.text_encoder
         recipes = table_with(recipe_rows(settings) if rows is None else rows)
@@ -157,8 +154,10 @@ class Session:
 
     def _plan_and_run(self, job: Job, graph: Graph) -> None:
         settings, log = job.settings, job.log
-        finishes_in_place = _go_on_from_earlier_run(job, graph)
-        request = _read_request(settings, graph, log)
+        finishes_in_place = False
+        if any(stage.continues for stage in graph.stages):
+            finishes_in_place = job.go_on_from_earlier_run()
+        request = job.read_request(graph)
         if not settings.run.dry_run:
             require_hardware(settings.hardware, settings.choices["hardware"])
             settings.logger.check()
@@ -225,59 +224,6 @@ class Session:
 
     def _gpus(self, settings: Settings) -> tuple[int, ...]:
         return (self.shared.gpu,) if self.shared else settings.hardware.cards[: settings.hardware.ranks]
-
-
-def _go_on_from_earlier_run(job: Job, graph: Graph) -> bool:
-    """If the pipeline finishes an earlier run, takes over its record. Returns whether it does so in the same folder."""
-    if not any(stage.continues for stage in graph.stages):
-        return False
-    earlier = RunFolder(Path(job.settings.run.replay or job.folder.path))
-    job.log.go_on_from(earlier.result())
-    return earlier.path.resolve() == job.folder.path.resolve()
-
-
-def _read_request(settings: Settings, graph: Graph, log: Log) -> Request:
-    """Resolves the request, records it, and tells the user what there is to say of it."""
-    rewritten = log.facts["prompt"] if "original_prompt" in log.facts else None  # by the run that this one finishes
-    log.add({"prompt": rewritten or settings.request.prompt, "seed": settings.request.seed})
-    if graph.needs_transformer:
-        check_backend(settings)
-    ignores_rewrite = "encode_prompt" in settings.stage_nodes and "rewrite" not in graph.read_from(0)
-    if settings.collaborators["rewrite"] and ignores_rewrite:
-        raise RequestError(
-            "No stage of this pipeline reads the stage rewrite. Wire it as generate.yaml does, or use rewrite=none."
-        )
-    request = settings.resolve_request()
-    geometry = request.geometry
-    log.add({"prompt": rewritten or request.prompt})
-    log.add({"width": geometry.width, "height": geometry.height, "frames": geometry.frames})
-    if graph.needs_transformer and graph.writes:
-        for note in request.remarks.notes:
-            log.note(note)
-    for warning in request.remarks.warnings:
-        log.warn(warning)
-    if len(request.film.scenes) > 1:
-        log.add({"cuts": [scene.start for scene in request.film.scenes[1:]]})
-    if settings.request.output_size:
-        log.add({"output_size": list(request.film.output_size)})
-    if settings.run.replay:
-        _check_replayed_weights(settings, graph, log)
-    return request
-
-
-def _check_replayed_weights(settings: Settings, graph: Graph, log: Log) -> None:
-    """Refuses a replay whose weights have changed, unless the user has named weights for it."""
-    keys = [key_of(override) for override in settings.origin.overrides]
-    typed = keys[keys.index("replay") + 1 :] if "replay" in keys else keys  # The recorded settings come first.
-    names_weights = any(key.partition(".")[0] in ("model", "adapter", "extra_adapters") for key in typed)
-    recorded = RunFolder(Path(str(settings.run.replay))).result().get("contents", {})
-    for file in changed_since(recorded, settings.run.cache):
-        if graph.needs_transformer and not names_weights:
-            raise RequestError(
-                f"{file} has changed since the run that is replayed, so the clip would be another. "
-                "To use it as it is now, name it on the command line, as model.path or adapter.path."
-            )
-        log.warn(f"{file} has changed since the run that is replayed.")
 
 
 def _run_in_worker(

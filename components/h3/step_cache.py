@@ -1,4 +1,4 @@
-"""The `step_cache` group: a skipped step adds what the blocks added at the last computed one, and runs the heads."""
+"""This module has the `step_cache` options. A skipped step adds what the blocks added at the last computed one."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -76,7 +76,7 @@ class ResidualReuse:
         return 0 < step < self.steps - 1 and self.decider.may_skip(step, self.steps, step - self._computed_at - 1)
 
     def needs_history(self, step: int) -> bool:
-        """Whether the step could differ in a process that has not run the steps before it."""
+        """Says whether the step could differ in a process that has not run the steps before it."""
         return bool(self.decider.leading_blocks) or self.may_skip(step)
 
     def blocks(self, blocks: Callable[[Array, int], Iterator[Array]], x: Array, step: int) -> Iterator[Array]:
@@ -94,7 +94,10 @@ class ResidualReuse:
         self._computed_at, self._leading, self._rest = step, leading, x - entering
 
     def _is_close(self, leading: Array) -> bool:
-        """Audio and video are judged apart: the video's rows would outvote a change in the sound."""
+        """Says whether the first block's residual has changed little enough to skip the step.
+
+        Audio and video are judged apart: the video's rows would outvote a change in the sound.
+        """
         if not isinstance(self.decider, FirstBlock):
             return True
         return all(

@@ -1,1 +1,1 @@
-"""What the user asks for: the prompt, the canvas, and each kind of conditioning, such as keyframes or references."""
+"""This package reads what the user asks for: the prompt, the canvas, and conditioning such as keyframes."""

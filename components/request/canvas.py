@@ -1,4 +1,4 @@
-"""The size of the picture: what the user says of it, filled in from the first picture or the model."""
+"""This module chooses the picture's size. What the user leaves open comes from the first picture or the model."""
 
 import math
 import re
@@ -43,6 +43,7 @@ def crop_notes(canvas: Size, output: Size) -> list[str]:
 
 
 def choose_canvas(asked: RequestSettings, picture: Size | None, default: Size) -> Size:
+    """Returns the canvas. An open aspect follows `picture`, or else the default, and an open area the default."""
     if asked.width is not None and asked.height is not None:
         return asked.width, asked.height
     if asked.aspect_ratio is not None and asked.aspect_ratio != "auto":

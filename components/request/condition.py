@@ -1,4 +1,4 @@
-"""What every kind of conditioning offers. A kind overrides only what it takes part in."""
+"""This module says what every kind of conditioning offers. A kind overrides only what it takes part in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,14 +18,14 @@ Line = tuple[str, str]  # one line of the plan: a label, and its text
 
 @dataclass
 class Remarks:
-    """What the user is told about a request while it is being read."""
+    """Gathers what the user is told about a request while it is being read."""
 
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 class Condition:
-    """Something that the model is given beside the prompt, such as keyframes or references."""
+    """A condition is something that the model is given beside the prompt, such as keyframes or references."""
 
     def recordings(self) -> dict[str, Recording]:
         """Returns the pictures, videos and sounds that the VAEs must encode, under names that no other kind uses."""

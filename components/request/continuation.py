@@ -119,7 +119,7 @@ class Continuation(Condition):
 
     @cached_property
     def _ending(self) -> NDArray[np.uint8]:
-        """The video's last frames, at the size of the part of the canvas that the MP4 shows."""
+        """Returns the video's last frames, at the size of the part of the canvas that the MP4 shows."""
         assert self.earlier and self.earlier.video
         size = visible_part(self._canvas, self.output_size)
         return read_video(self.earlier.video, self.earlier.scenes[0].frames, *size, last=True, fit=self.fit)
@@ -132,7 +132,7 @@ class Continuation(Condition):
 
     @cached_property
     def _ending_sound(self) -> tuple[Floats, int]:
-        """The sound of the video's last frames, with its sample rate."""
+        """Returns the sound of the video's last frames, with its sample rate."""
         assert self.earlier and self.earlier.video
         video, count = self.earlier.video, self.earlier.scenes[0].frames
         if video.sound is None:

@@ -1,4 +1,4 @@
-"""What a run's folder keeps of the given files, so that it can be replayed when the originals have moved or changed.
+"""A run keeps copies of the given files, so that it can be replayed when the originals have moved or changed.
 
 A copy holds only the pixels and samples that were used, and none of the original's metadata.
 """

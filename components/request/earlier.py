@@ -1,4 +1,4 @@
-"""The clip that `continue_from` names: a run, a video, or what a later run kept of either."""
+"""This module opens the clip that `continue_from` names: a run, a video, or what a later run kept of either."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace

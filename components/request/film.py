@@ -1,4 +1,4 @@
-"""A film: its windows, and all that the model is given in them."""
+"""A film holds the windows of a clip, and all that the model is given in them."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -34,17 +34,17 @@ class Film:
 
     @property
     def window(self) -> Geometry:
-        """The size of its longest window."""
+        """Returns the size of its longest window."""
         return longest_of(self.windows)
 
     @property
     def geometry(self) -> Geometry:
-        """The canvas, and the length of the whole film."""
+        """Returns the canvas, and the length of the whole film."""
         return replace(self.window, frames=self.frames)
 
     @property
     def scenes(self) -> list[Scene]:
-        """The stretches of unbroken latents. They start after the film does if it begins with footage."""
+        """Returns the stretches of unbroken latents. They start after the film does if it begins with footage."""
         is_continued = self.windows[0].overlap > 0
         return [*(self.earlier_scenes[:-1] if is_continued else self.earlier_scenes), *scenes_of(self.windows)]
 
@@ -54,7 +54,7 @@ class Film:
 
     @property
     def references(self) -> list[References]:
-        """The film's references, and those of each shot that has its own."""
+        """Returns the film's references, and those of each shot that has its own."""
         return [condition for condition in self.conditions if isinstance(condition, References)]
 
     @cached_property
@@ -63,7 +63,7 @@ class Film:
 
     @property
     def encoders(self) -> list[EncoderName]:
-        """The halves of the VAEs that its recordings need."""
+        """Names the halves of the VAEs that its recordings need."""
         kinds = {type(recording) for recording in self.recordings.values()}
         encoders: dict[type, EncoderName] = {Frames: "picture_encoder", Waveform: "audio_encoder"}
         return [name for kind, name in encoders.items() if kind in kinds]
@@ -146,7 +146,7 @@ class Film:
 
     @property
     def file_names(self) -> list[str]:
-        """The files that it adds to a run's folder."""
+        """Names the files that it adds to a run's folder."""
         given = [*(copy.name for copy in self.copies), INDEX, LIST] if self.copies else []
         return [*(f"{keyframe.name}.png" for keyframe in self.keyframes), *(f"{FOLDER}/{name}" for name in given)]
 

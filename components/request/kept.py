@@ -1,4 +1,4 @@
-"""The footage and sounds that go into the MP4 as they are, and the list by which a continuation finds them again."""
+"""Some footage and sounds go into the MP4 as they are. A run lists them, so that a continuation finds them again."""
 
 import os
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ LIST = "kept.json"
 
 @dataclass(frozen=True)
 class Footage:
-    """A video that fills the film's first frames."""
+    """Footage is a video that fills the film's first frames."""
 
     video: VideoFile
     fit: Fit

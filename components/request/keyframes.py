@@ -1,4 +1,4 @@
-"""Pictures that the film should pass through: at its ends, or at given times."""
+"""Keyframes are pictures that the film should pass through: at its ends, or at given times."""
 
 import hashlib
 import math

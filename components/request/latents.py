@@ -1,4 +1,4 @@
-"""From what is given to its latents, and from those to a block's rows."""
+"""This module turns given pictures and sound into latents, and those into a block's rows."""
 
 from collections.abc import Callable
 
@@ -30,7 +30,10 @@ def latents_of(recording: Recording, encoder: Encoder, tick: Tick) -> Floats:
 
 
 def as_rows(latents: Floats, noise: Noise) -> Floats:
-    """Given pictures are noised a little, once. Given sound stays clean, and draws no noise."""
+    """Returns a given block's rows.
+
+    Given pictures are noised a little, once. Given sound stays clean, and draws no noise.
+    """
     if latents.ndim == 3:
         return sound_rows(latents)
     clean = np.float32(KEYFRAME_TIMESTEP)

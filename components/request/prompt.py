@@ -1,4 +1,4 @@
-"""The prompt: where it comes from, its part for each window, and the opening line that keyframes may get."""
+"""This module reads the prompt, splits it among the windows, and adds the opening line that keyframes may get."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Pictures and sound on their way to the VAEs. Their sizes are known at once, and they are read when first needed."""
+"""A recording is a picture, video or sound for the VAEs. Its size is known at once, and it is read when needed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Frames:
 
     @cached_property
     def pixels(self) -> NDArray[np.uint8]:
-        """The frames, as [count, height, width, 3]."""
+        """Returns the frames, as [count, height, width, 3]."""
         return self.read()
 
     def load(self) -> NDArray[np.uint8]:
@@ -44,7 +44,7 @@ class Waveform:
 
     @property
     def samples(self) -> Floats:
-        """The samples, cut or padded with silence to a whole number of latents."""
+        """Returns the samples, cut or padded with silence to a whole number of latents."""
         kept = self.read()[:, : self.latents * SAMPLES_PER_LATENT]
         return np.pad(kept, ((0, 0), (0, self.latents * SAMPLES_PER_LATENT - kept.shape[1])))
 

@@ -1,4 +1,4 @@
-"""Ref2VA's pictures, videos and sounds: their limits, sizes and labels."""
+"""This module opens Ref2VA's pictures, videos and sounds, and gives them their limits, sizes and labels."""
 
 import math
 from collections import Counter
@@ -71,7 +71,7 @@ class Reference:
 
     @property
     def text_rows(self) -> int:
-        """An estimate of the rows that it adds to the prompt."""
+        """Estimates the rows that it adds to the prompt."""
         if self.frames is None:
             return PICTURE_EXTRA_ROWS
         count, size = self.frames.count, (self.frames.width, self.frames.height)
@@ -90,7 +90,7 @@ class Reference:
 
 
 class ReferenceFacts(TypedDict):
-    """What `result.json` says of one reference."""
+    """Holds what `result.json` says of one reference."""
 
     path: str
     kind: str

@@ -1,4 +1,4 @@
-"""From the settings to a request that is checked and exact, with every file opened."""
+"""This module turns the settings into a request that is checked and exact, with every file opened."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class Request:
 
     @property
     def geometry(self) -> Geometry:
-        """The canvas, and the length of the whole film."""
+        """Returns the canvas, and the length of the whole film."""
         return self.film.geometry
 
     @property
@@ -49,7 +49,10 @@ class Request:
 
 
 def resolve_request(asked: RequestSettings, model: ModelSettings, canvas_limit: Size | None) -> Request:
-    """`canvas_limit` takes the place of the model's default canvas if it is smaller."""
+    """Opens the given files, and decides the canvas, the windows and the prompt.
+
+    `canvas_limit` takes the place of the model's default canvas if it is smaller.
+    """
     remarks, given_prompt = Remarks(), read_prompt(asked)
     earlier = open_earlier(user_path(asked.continue_from), asked, remarks) if asked.continue_from else None
     if earlier is None or earlier.video:  # A continued run hands on settings that the user did not give.
@@ -147,7 +150,7 @@ def _canvas_and_keyframes(
 def _open_references(
     asked: RequestSettings, shots: Sequence[Shot], by_shot: Sequence[Sequence[Window]], remarks: Remarks
 ) -> list[References]:
-    """A shot's own references take the place of the film's."""
+    """Opens the references of the film and of its shots. A shot's own take the place of the film's."""
     opened: list[References] = []
     other_windows: list[Window] = []
     for number, (shot, windows) in enumerate(zip(shots, by_shot, strict=True), 1):

@@ -1,4 +1,4 @@
-"""The top-level settings. `RequestSettings` says which clip is wanted, and `RunSettings` how the run is carried out."""
+"""These are the top-level settings. `RequestSettings` says which clip is wanted, and `RunSettings` how it is made."""
 
 import math
 import os
@@ -40,7 +40,7 @@ _UNSEEN = Kind.CIRCUMSTANCE | Kind.BOOKKEEPING
 
 @dataclass(frozen=True, kw_only=True)
 class Shot:
-    """One row of a shot list. What it leaves out comes from the film's settings."""
+    """A shot is one row of a shot list. What it leaves out comes from the film's settings."""
 
     prompt: Annotated[str | None, Kind.TEXT] = None
     frames: int | None = None
@@ -117,7 +117,7 @@ class RequestSettings:
 
     @property
     def output_sides(self) -> tuple[int, int] | None:
-        """The MP4's width and height, if they were asked for."""
+        """Returns the MP4's width and height, if they were asked for."""
         return _sides(self.output_size) if self.output_size else None
 
 

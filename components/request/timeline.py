@@ -1,4 +1,4 @@
-"""From the lengths that people ask for to windows: how many each shot has, how long they are, and where they lie."""
+"""This module turns the lengths that people ask for into windows: how many, how long, and where they lie."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from components.weights.model import ModelSettings
 
 @dataclass(frozen=True)
 class Lengths:
-    """The rules by which a shot is cut into windows."""
+    """Holds the rules by which a shot is cut into windows."""
 
     model: ModelSettings
     overlap: int

@@ -1,4 +1,4 @@
-"""The prompt's tokens and the pictures' patches, from `transformers`, for both back ends."""
+"""This module makes the prompt's tokens and the pictures' patches for both back ends, with `transformers`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ class Tokenizer:
             ) from error
 
     def text(self, text: str) -> list[int]:
-        """Verbatim: no chat template, and no special tokens added."""
+        """Returns the text's tokens, with no chat template and no special tokens added."""
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if len(ids) > MAX_PROMPT_TOKENS:
             raise RequestError(
@@ -35,7 +35,10 @@ class Tokenizer:
         return ids
 
     def prompt(self, prompt: str, pictures: Patches | None = None, shown: Sequence[Shown] = ()) -> PromptTokens:
-        """A pair of frames is one picture here. Its own pad token would change nothing: the tower replaces them all."""
+        """Returns the tokens of the pictures that are shown, each with its label, and then those of the prompt.
+
+        A pair of frames is one picture here. Its own pad token would change nothing: the tower replaces them all.
+        """
         patches, grids = pictures or (np.zeros((0, 0), dtype=np.float32), np.zeros((0, 3), dtype=np.int64))
         labels: list[list[int]] = [[]]
         for item in shown:
@@ -57,10 +60,16 @@ class Patcher:
 
     def all_of(self, shown: Sequence[Shown]) -> Patches | None:
         each = [self._pair(item.frames, item.size) if item.size else self(item.frames) for item in shown if item.frames]
-        return (np.concatenate([own[0] for own in each]), np.concatenate([own[1] for own in each])) if each else None
+        if not each:
+            return None
+        patches, grids = zip(*each, strict=True)
+        return np.concatenate(patches), np.concatenate(grids)
 
     def _pair(self, frames: Sequence[NDArray[np.uint8]], size: tuple[int, int]) -> Patches:
-        """A patch has two slots in time. A picture fills both, and a video's frames take one each."""
+        """Returns the patches of two frames of a video.
+
+        A patch has two slots in time. A picture fills both, and a video's frames take one each.
+        """
         import torch
 
         pixels = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)

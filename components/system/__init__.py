@@ -1,1 +1,1 @@
-"""What any program needs of its machine: errors, files, memory and versions."""
+"""This package has what any program needs of its machine: errors, files, memory and versions."""

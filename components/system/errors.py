@@ -1,4 +1,4 @@
-"""Failures that are the user's to fix. Each message names the cause and the way out; anything else is a bug."""
+"""These failures are the user's to fix. Each message names the cause and the way out; anything else is a bug."""
 
 
 class H3Error(Exception):
@@ -7,14 +7,14 @@ class H3Error(Exception):
 
 
 class RequestError(H3Error):
-    """A wrong request, config or file."""
+    """The request, the config or a file is wrong."""
 
     kind = "request"
     exit_code = 2
 
 
 class ResourceError(H3Error):
-    """Missing weights, package, device, memory or disk."""
+    """Weights, a package, a device, memory or disk space are missing."""
 
     kind = "resource"
     exit_code = 3
@@ -25,7 +25,7 @@ class DamagedError(ResourceError):
 
 
 class NumericError(H3Error):
-    """NaN or Inf in a result."""
+    """A result holds NaN or Inf."""
 
     kind = "numeric"
     exit_code = 4
@@ -39,6 +39,6 @@ class Cancelled(KeyboardInterrupt):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's CPU allocator, pinning and NCCL raise a plain RuntimeError."""
+    """Says whether an error means too little memory. PyTorch's CPU allocator, pinning and NCCL raise RuntimeError."""
     marks = ("can't allocate memory", "out of memory")
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(m in str(error) for m in marks))

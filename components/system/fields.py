@@ -1,4 +1,4 @@
-"""What kind of thing a setting is. Its field says so in its annotation, as in `Annotated[str, Kind.TEXT]`.
+"""A setting's field says what kind of thing it is, as in `Annotated[str, Kind.TEXT]`.
 
 How a setting is quoted on the command line, saved, replayed and compared all follows from its kind.
 """

@@ -55,7 +55,10 @@ def user_path(text: str) -> Path:
 
 
 def exists(path: str) -> bool:
-    """Unlike `Path.exists`, this does not raise on a long list, which is too long for a file's name."""
+    """Says whether a path that the user typed exists.
+
+    Unlike `Path.exists`, this does not raise on a long list, which is too long for a file's name.
+    """
     return os.path.exists(user_path(path))  # noqa: PTH110
 
 

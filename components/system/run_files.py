@@ -1,4 +1,4 @@
-"""The names of the files in a run's folder."""
+"""These are the names of the files in a run's folder."""
 
 RESULT = "result.json"
 VIDEO = "video.mp4"

@@ -1,1 +1,1 @@
-"""The command line: its arguments, its output, signals and exit codes."""
+"""This package is the command line: its arguments, its help, its signals and its exit codes."""

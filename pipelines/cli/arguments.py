@@ -1,4 +1,4 @@
-"""The command line: Hydra's grammar, except that prompts and paths need no quoting."""
+"""This module parses the command line. It follows Hydra's grammar, except that prompts and paths need no quoting."""
 
 import argparse
 import sys
@@ -37,6 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(argv: Sequence[str]) -> Arguments:
+    """Separates the flags from the settings, and opens the config folders that they name."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("words", nargs="*")
     for names in (

@@ -1,4 +1,4 @@
-"""The command: arguments in, a result and an exit code out.
+"""The command reads its arguments, carries them out, and prints the result.
 
 SIGINT and SIGTERM end it within seconds, and leave no partial file.
 """
@@ -158,9 +158,10 @@ def print_failure(error: Failure) -> None:
 
 
 def cancel_on_signals(last_words: Callable[[], None]) -> None:
-    """Python handles a signal only between native calls, and one call can take minutes.
+    """Makes SIGINT and SIGTERM end the process, after it has called `last_words` if it cannot unwind in time.
 
-    So a thread is woken as well. If the main thread has not ended the process in time, the thread does.
+    Python handles a signal only between native calls, and one call can take minutes. So a thread is woken as well. If
+    the main thread has not ended the process in time, the thread does.
     """
     reader, writer = socket.socketpair()
     writer.setblocking(False)

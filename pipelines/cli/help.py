@@ -1,4 +1,4 @@
-"""What the command line prints: help, progress, a summary and errors."""
+"""This module answers the flags that run no job, such as `--help`, `--version` and `--cfg`."""
 
 import re
 from argparse import Namespace

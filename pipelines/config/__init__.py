@@ -1,1 +1,1 @@
-"""From overrides and YAML files, through Hydra, to typed settings and built objects."""
+"""This package has Hydra turn overrides and YAML files into typed settings and built objects."""

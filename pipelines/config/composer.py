@@ -1,4 +1,4 @@
-"""Composing one job's config with Hydra.
+"""This module composes one job's config with Hydra.
 
 Merging the chosen options takes Hydra a fifth of a second, so that is done once for each set of choices. Each job then
 gets a copy, to which Hydra applies the job's other overrides.
@@ -8,7 +8,7 @@ import pickle
 import re
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, cast
 
@@ -35,7 +35,7 @@ from pipelines.config.overrides import (
     readable,
     to_override,
 )
-from pipelines.config.settings import Origin, Settings, read_settings
+from pipelines.config.settings import Origin, Settings, draw_seed, read_settings
 
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError, RecursionError)
 _GROUPS_OF_ONE_SHAPE = ("hardware", "model")  # All their options have the same keys.
@@ -43,7 +43,7 @@ _GROUPS_OF_ONE_SHAPE = ("hardware", "model")  # All their options have the same 
 
 @dataclass(frozen=True)
 class Composed:
-    """The config of one set of choices."""
+    """Holds the config of one set of choices."""
 
     tree: Tree  # unresolved, and without the `hydra` node
     hydra: Tree
@@ -54,8 +54,10 @@ class Composed:
 
 
 class Composer:
+    """Turns overrides into settings, and remembers what Hydra composed for each set of choices."""
+
     def __init__(self, config_dir: str | None = None, overrides: Sequence[str] = ()) -> None:
-        """Of `overrides`, only those that extend the search path count. They hold for all that is composed."""
+        """Opens the config folders. Of `overrides` it uses only those that extend Hydra's search path."""
         search_path = tuple(override for override in overrides if key_of(override) == "hydra.searchpath")
         self.folders = ConfigFolders(config_dir, search_path)
         self.composed = lru_cache(maxsize=256)(self._compose)
@@ -74,6 +76,9 @@ class Composer:
         self._refuse_near_misses(overrides)
         self._drop_keys_of_other_options(config, composed.choices, overrides)
         written = cast(Tree, OmegaConf.to_container(config))
+        draws_seed = place is None and written.get("seed") == "random"
+        if draws_seed:  # now, since the run's folder may be named after it
+            config.seed = written["seed"] = draw_seed()
         if hydra_keys.names_a_folder(composed.hydra) or "${hydra" in str(written):
             with open_dict(config):
                 config.hydra = pickle.loads(composed.pickled_hydra)
@@ -89,7 +94,8 @@ class Composer:
 
         written["output_dir"] = as_literals(resolved.get("output_dir"))
         origin = Origin(self.folders.config_dir, self.folders.search_path, composed.choices, tuple(overrides))
-        return read_settings(resolved, _made_stable(written, resolved), origin, folder, job_folder)
+        settings = read_settings(resolved, _made_stable(written, resolved), origin, folder, job_folder)
+        return replace(settings, drew_seed=True) if draws_seed else settings
 
     def start_command(self) -> None:
         """Lets `${now:...}` read the clock again."""
@@ -139,7 +145,10 @@ class Composer:
         return Composed(tree, hydra, choices, pickle.dumps(config), pickle.dumps(deepcopy(hydra_node)))
 
     def _spelt_for_hydra(self, override: str, overrides: tuple[str, ...]) -> str:
-        """Hydra wants a `+` before a group that is not chosen yet, and none otherwise. We take either."""
+        """Returns the choice of an option as Hydra wants it, and refuses an option that does not exist.
+
+        Hydra wants a `+` before a group that is not chosen yet, and none otherwise. We take either.
+        """
         group, (_, _, option) = key_of(override), override.partition("=")
         is_choice = group in (*self.folders.groups, "hydra/launcher", "hydra/sweeper")
         if not is_choice or override.startswith("~") or "," in option:
@@ -162,7 +171,10 @@ class Composer:
     def _drop_keys_of_other_options(
         self, config: DictConfig, choices: dict[str, str | None], overrides: Sequence[str]
     ) -> None:
-        """A preset or a sweep may set a key of an option that this job does not use. The key goes with its option."""
+        """Deletes the keys that belong to options which this job does not use.
+
+        A preset or a sweep may set a key of an option that this job does not use. The key goes with its option.
+        """
         forced = {key_of(override).partition(".")[0] for override in overrides if override.startswith("++")}
         replaced = {key_of(override) for override in overrides} if choices["experiment"] else set()
         added = {key_of(override) for override in overrides if re.match(r"\+\w", override)}
@@ -175,7 +187,10 @@ class Composer:
                         del config[group][name]
 
     def _refuse_near_misses(self, overrides: Sequence[str]) -> None:
-        """A new key changes nothing unless a stage reads it, so one that was meant to change the run must not pass."""
+        """Refuses an added key that looks like a misspelt setting.
+
+        A new key changes nothing unless a stage reads it, so one that was meant to change the run must not pass.
+        """
         for key in (key_of(override) for override in overrides if override.startswith("+")):
             known = [*self.folders.groups, *self.keys([])]
             is_new = key not in known and re.split("[./@]", key)[0] not in (*self.folders.groups, "hydra")

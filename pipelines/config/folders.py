@@ -1,4 +1,4 @@
-"""The config folders: which groups and options they hold, and what kind of thing each key is."""
+"""This module finds the groups and options in the config folders, and what kind of thing each key is."""
 
 from functools import cached_property
 from pathlib import Path
@@ -29,10 +29,10 @@ CIRCUMSTANCE_GROUPS = ("logger", "scores", "pipeline", "experiment")
 
 
 class ConfigFolders:
-    """The shipped folder, a user's `--config-dir`, and any that `hydra.searchpath` adds."""
+    """Stands for the shipped folder, a user's `--config-dir`, and any that `hydra.searchpath` adds."""
 
     def __init__(self, config_dir: str | None, search_path: tuple[str, ...]) -> None:
-        """`search_path` holds the overrides that set `hydra.searchpath`."""
+        """Opens the folders. `search_path` holds the overrides that set `hydra.searchpath`."""
         register_resolvers()
         self.config_dir, self.search_path = config_dir and str(user_path(config_dir)), search_path
         if self.config_dir and not Path(self.config_dir).is_dir():
@@ -42,7 +42,7 @@ class ConfigFolders:
 
     @cached_property
     def groups(self) -> tuple[str, ...]:
-        """The shipped groups, and then the user's."""
+        """Names the shipped groups, and then the user's."""
         found = self._listed("", ObjectType.GROUP)
         return *SHIPPED_GROUPS, *(group for group in found if group not in (*SHIPPED_GROUPS, "hydra", "_dummy_"))
 

@@ -1,4 +1,4 @@
-"""Messages for a config that cannot be composed, which suggest what was meant."""
+"""This module explains why a config cannot be composed, and suggests what was meant."""
 
 import difflib
 import re

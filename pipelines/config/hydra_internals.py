@@ -1,4 +1,4 @@
-"""Every private name of Hydra's that h3run uses. The tests hold each of them to Hydra's public API.
+"""Only this module uses Hydra's private names. The tests hold each of them to Hydra's public API.
 
 Hydra's decorator and its `compose` both take over global state, and the program that calls `render()` may be a Hydra
 application itself.

@@ -1,4 +1,4 @@
-"""The keys under `hydra.`: the folders that they name, and the refusal of those that h3run does not follow."""
+"""This module follows the keys under `hydra.` that name folders, and refuses those that h3run does not follow."""
 
 import os
 import re
@@ -32,7 +32,10 @@ class SweepPlace:
 
 
 def refuse_unfollowed_keys(hydra: Tree) -> None:
-    """A run writes its own `.hydra/`, progress and logs, and never changes its process's folder or environment."""
+    """Refuses each key of Hydra's that has been given a value which would have no effect.
+
+    A run writes its own `.hydra/`, progress and logs, and never changes its process's folder or environment.
+    """
     job = hydra["job"]
     is_set = {
         "job.chdir": job["chdir"],
@@ -121,14 +124,20 @@ def way_to_resume(overrides: Sequence[str], folder: Path) -> str:
 
 
 def _refuse_other_kind_of_folder(overrides: Sequence[str], is_sweep: bool) -> None:
-    """A request list is a sweep without `-m`, and a search is none, so the wrong key is easily typed."""
+    """Refuses a sweep's folder for a single run, and a single run's for a sweep.
+
+    A request list is a sweep without `-m`, and a search is none, so the wrong key is easily typed.
+    """
     key, kind = ("hydra.run.dir", "a sweep") if is_sweep else ("hydra.sweep.dir", "not a sweep")
     if key in map(key_of, overrides):
         raise RequestError(f"{key} would have no effect, because this command is {kind}. Give output_dir in its place.")
 
 
 def _named_folder(config: DictConfig, overrides: Sequence[str], mode: str) -> str | None:
-    """`output_dir` is the short form of Hydra's key. Of the two, one that is typed goes before one in a file."""
+    """Returns the folder that the user named, if any.
+
+    `output_dir` is the short form of Hydra's key. Of the two, one that is typed goes before one in a file.
+    """
     short = config.get("output_dir")
     if not isinstance(short, str | None):
         raise RequestError(f"output_dir={short!r} is wrong: it must be a path.")

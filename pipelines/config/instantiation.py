@@ -1,4 +1,4 @@
-"""Building objects from the config. Hydra builds them, and pydantic checks the types, which Hydra does not."""
+"""Hydra builds the objects that the config names, and pydantic checks their arguments' types, which Hydra does not."""
 
 import inspect
 import json
@@ -99,7 +99,10 @@ class _Nothing:
 
 @lru_cache(maxsize=512)
 def _instantiate_shipped(node_as_json: str, key: str) -> Any:
-    """The shipped classes are frozen, so the many jobs of a sweep can share their instances."""
+    """Builds a node once, and remembers the result.
+
+    The shipped classes are frozen, so the many jobs of a sweep can share their instances.
+    """
     return _instantiate(json.loads(node_as_json), key)
 
 
@@ -159,7 +162,10 @@ def _no_such_setting(key: str) -> RequestError:
 
 @cache
 def _can_check(annotation: object) -> bool:
-    """pydantic knows data, and not collaborators such as a protocol."""
+    """Says whether pydantic can check a value of this type.
+
+    pydantic knows data, and not collaborators such as a protocol.
+    """
     try:
         return annotation is not None and bool(_validator(annotation))
     except PydanticUserError:

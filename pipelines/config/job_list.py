@@ -1,4 +1,4 @@
-"""A sweep's jobs: the rows of a request list, times Hydra's product of the swept values."""
+"""This module lists a sweep's jobs: the rows of a request list, times Hydra's product of the swept values."""
 
 import math
 from collections.abc import Sequence
@@ -35,6 +35,7 @@ class ListedJob:
 
 
 def list_jobs(composer: Composer, overrides: Sequence[str]) -> list[ListedJob]:
+    """Returns every job of a sweep, in the order in which they are numbered."""
     overrides = _for_the_jobs(composer, overrides)
     path = request_list(composer, overrides)
     rows = read_requests(user_path(path), composer) if path else [("", [])]

@@ -1,4 +1,4 @@
-"""Writing values and typed words as Hydra overrides, so that users' text arrives byte for byte.
+"""This module writes values and typed words as Hydra overrides, so that users' text arrives byte for byte.
 
 Text is percent-encoded into a call of the `text` resolver. That form survives multirun, the saved config and Submitit,
 which backslash escaping does not. A file's name may hold the spaces, commas and brackets of Hydra's grammar.
@@ -89,7 +89,10 @@ def superseded(key: str, by: Iterable[str]) -> bool:
 
 
 def to_override(key: str, value: object, interpolations: bool = False) -> str:
-    """With `interpolations`, a text of the form ${...} is taken as one, as in a saved config."""
+    """Returns the override that sets a key to exactly this value.
+
+    With `interpolations`, a text of the form ${...} is taken as one, as in a saved config.
+    """
     return f"{key}={_spell(value, interpolations)}"
 
 
@@ -204,7 +207,10 @@ def spell_file_list(value: str, is_timed: bool, multirun: bool, folder: Path | N
 
 
 def entries_of(value: str, is_file: Callable[[str], bool]) -> list[str]:
-    """A comma separates two entries, unless it is within quotes or within the name of a file that exists."""
+    """Splits a typed list of files into its entries.
+
+    A comma separates two entries, unless it is within quotes or within the name of a file that exists.
+    """
     if is_file(value):
         return [value]
     inside = value[1:-1] if value.startswith("[") and value.endswith("]") else value

@@ -1,4 +1,4 @@
-"""`requests=`: a CSV or JSONL file with one job a row, as people and spreadsheets write it."""
+"""This module reads `requests=`, a CSV or JSONL file with one job a row, as people and spreadsheets write it."""
 
 import difflib
 import json
@@ -37,13 +37,16 @@ class _CsvRow:
 
 @dataclass(frozen=True)
 class _Columns:
-    """The names that a column may have."""
+    """Knows the names that a column may have."""
 
     folders: ConfigFolders
     top_level: list[str]  # the groups, and the keys that belong to none
 
     def knows(self, key: str) -> bool:
-        """A list may come from someone else, so no column can name code to run."""
+        """Says whether a column may have this name.
+
+        A list may come from someone else, so no column can name code to run.
+        """
         group, *path = key.split(".")
         is_in_group = group in self.folders.groups and all(re.fullmatch(r"\w+", part) for part in path)
         return key in self.top_level or (is_in_group and not set(path) & set(CODE_KEYS))

@@ -1,4 +1,4 @@
-"""One job's config as typed objects. Past this point nothing sees Hydra."""
+"""This module turns one job's config into typed objects. Past this point nothing sees Hydra."""
 
 import inspect
 import json
@@ -37,7 +37,7 @@ _BUILT_GROUPS = [group for group in SHIPPED_GROUPS if group not in ("experiment"
 
 @dataclass(frozen=True)
 class Needs:
-    """What planning must know of a quantization, without importing the framework that carries it out."""
+    """Holds what planning must know of a quantization, without importing the framework that carries it out."""
 
     backend: Literal["torch", "mlx"] | None = None
     bits_per_weight: float | None = None
@@ -77,7 +77,7 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Origin:
-    """How a job's config was composed."""
+    """Says how a job's config was composed."""
 
     config_dir: str | None
     search_path: tuple[str, ...]  # the overrides that tell Hydra of more folders
@@ -87,6 +87,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds one job's checked settings, with the config that they came from."""
+
     request: RequestSettings
     run: RunSettings
     model: ModelSettings
@@ -111,22 +113,22 @@ class Settings:
 
     @property
     def overrides(self) -> list[str]:
-        """The overrides as the user typed them."""
+        """Returns the overrides as the user typed them."""
         return [readable(override) for override in self.origin.overrides]
 
     @property
     def values(self) -> dict[str, object]:
-        """Every setting by its dotted key."""
+        """Returns every setting by its dotted key."""
         return dict(flatten(self.resolved))
 
     @property
     def users_keys(self) -> list[str]:
-        """The top-level keys and groups that the user added, for their own stages."""
+        """Names the top-level keys and groups that the user added, for their own stages."""
         return _users_keys(self.resolved)
 
     @property
     def stage_nodes(self) -> Tree:
-        """The pipeline's stages by name. One that is set to null is left out."""
+        """Returns the pipeline's stages by name. One that is set to null is left out."""
         return {name: node for name, node in self.resolved["pipeline"].get("stages", {}).items() if node}
 
     def resolve_request(self) -> Request:
@@ -148,7 +150,10 @@ class Settings:
         )
 
     def for_another_process(self, prompt: str) -> "Settings":
-        """Another process can read neither this one's pipes nor its environment, so it gets what they gave."""
+        """Returns the settings for a worker.
+
+        Another process can read neither this one's pipes nor its environment, so it gets what they gave.
+        """
         request = self.request
         if not request.shot_list:  # `prompt` is then the one that was given, and not the shots' own
             request = replace(request, prompt=prompt, prompt_file=None, keyframe_opening=False)
@@ -158,14 +163,17 @@ class Settings:
 def read_settings(
     resolved: Tree, written: Tree, origin: Origin, folder: Path, job_folder: Path, known: Sequence[str] = ()
 ) -> Settings:
-    """`known` holds the user's own keys that have been accepted already."""
+    """Checks a composed config, and has Hydra build each group's option.
+
+    `known` holds the user's own keys that have been accepted already.
+    """
     for group in SHIPPED_GROUPS:
         if group != "experiment" and not isinstance(resolved.get(group), dict):
             raise RequestError(f"The group {group} needs one of its options. See --help.")
     _refuse_unused_keys([key for key in _users_keys(resolved) if key not in known], written, origin)
     drew_seed = resolved.get("seed") == "random"
     if drew_seed:
-        written = written | {"seed": secrets.randbelow(2**32)}
+        written = written | {"seed": draw_seed()}
         resolved = _resolve(written)
     exact = _exact_counterparts(resolved)
     resolved = _without_exact(resolved, written, origin)
@@ -197,6 +205,10 @@ def read_settings(
         folder=folder,
         job_folder=job_folder,
     )
+
+
+def draw_seed() -> int:
+    return secrets.randbelow(2**32)
 
 
 def _resolve(written: Tree) -> Tree:
@@ -232,7 +244,10 @@ def _users_keys(config: Tree) -> list[str]:
 
 
 def _refuse_unused_keys(keys: list[str], written: Tree, origin: Origin) -> None:
-    """A file's unknown key is most likely a slip, unless it is a group or something refers to it."""
+    """Refuses the unknown keys that a config file sets.
+
+    A file's unknown key is most likely a slip, unless it is a group or something refers to it.
+    """
     added = {key_of(override).partition(".")[0] for override in origin.overrides if override.startswith("+")}
     for key in keys:
         if key not in (*added, *origin.choices) and f"${{{key}" not in json.dumps(written):
@@ -240,7 +255,10 @@ def _refuse_unused_keys(keys: list[str], written: Tree, origin: Origin) -> None:
 
 
 def _exact_counterparts(config: Tree) -> dict[str, object]:
-    """Each option's `exact` names another option of its group, or gives values for some of its keys."""
+    """Returns the settings that turn each lossy option off.
+
+    Each option's `exact` names another option of its group, or gives values for some of its keys.
+    """
     exact: dict[str, object] = {"quantization": "none"}
     for group in SHIPPED_GROUPS:
         counterpart = config.get(group, {}).get("exact", {})

@@ -1,4 +1,4 @@
-"""`shots=`: a list in the form of a request list, with one shot of a film in each row."""
+"""This module reads `shots=`, which is like a request list but has one shot of a film in each row."""
 
 from dataclasses import fields
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the stages ask of the devices that work on one clip. This class is the answer for a single device."""
+"""`Ranks` is what the stages ask of the devices that work on one clip. This module answers for a single device."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -28,7 +28,7 @@ class Ranks:
 
     @property
     def exchanged_bytes(self) -> int:
-        """What this rank has sent around attention in this job."""
+        """Returns how much this rank has sent around attention in this job."""
         return 0
 
     def start_job(self, decodes: bool) -> None:

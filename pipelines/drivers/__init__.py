@@ -1,1 +1,1 @@
-"""The ways to feed a session: one job, a sweep, the exact run and the doctor."""
+"""A driver feeds jobs to a session: a single one, a sweep, a search, the doctor's or the server's."""

@@ -1,4 +1,4 @@
-"""`reference=true`: a job's distance from the exact run of the same model, adapter, request and seed."""
+"""`reference=true` measures a job's distance from the exact run of the same model, adapter, request and seed."""
 
 import shutil
 import threading

@@ -1,4 +1,4 @@
-"""What stands behind `h3run.Session` and `h3run.render`: Python values in, a record out, and one caller at a time."""
+"""This module stands behind `h3run.Session` and `h3run.render`. It takes Python values, from one caller at a time."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""One job with all that follows it: its scores, its distance from the exact run, and its logger."""
+"""This module runs one job, and then scores it, measures its distance from the exact run, and logs it."""
 
 import threading
 from collections.abc import Callable
@@ -29,6 +29,7 @@ def drive(session: Session, settings: Settings, progress: Progress, cancel: thre
 def run_job(
     session: Session, settings: Settings, folder: Path, progress: Progress, cancel: threading.Event | None = None
 ) -> Record:
+    """Runs one job, and measures and logs it if it got as far as its stages."""
     record = session.run(settings, folder, progress, cancel)
     job, error = session.job, record["error"]
     if not (job and job.has_started and job.has_saved) or (error and error["kind"] == "cancelled"):

@@ -1,1 +1,1 @@
-"""Everything that is decided, and refused, before a weight is read. Imports no model library."""
+"""This package makes every decision and refusal that needs no weights. It imports no model library."""

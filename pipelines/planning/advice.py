@@ -1,4 +1,4 @@
-"""What a plan suggests: settings that are faster, or that suit another card or another amount of memory."""
+"""This module suggests settings that are faster, or that suit another card or another amount of memory."""
 
 from dataclasses import replace
 

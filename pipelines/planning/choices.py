@@ -1,4 +1,4 @@
-"""Turning `auto` into a schedule and an attention policy, and refusing combinations that cannot work."""
+"""This module turns `auto` into a schedule and an attention policy, and refuses combinations that cannot work."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,6 +23,7 @@ Warn = Callable[[str], None]
 
 
 def check_backend(settings: Settings) -> None:
+    """Refuses a quantization or an attention that the chosen hardware cannot run."""
     hardware, quantization, needs = settings.hardware, settings.quantization, settings.quantization.needs
     both = f"quantization={quantization.name} and hardware={settings.choices['hardware']}"
     if needs.backend not in (None, hardware.backend):
@@ -92,6 +93,7 @@ def check_widths(config: TransformerConfig, quantization: Quantization) -> None:
 
 
 def choose_packing(settings: Settings, source: TransformerSource, adapters: Sequence[Adapter], warn: Warn) -> Packing:
+    """Returns what the transformer's matrices become, and warns if they would be rounded twice."""
     hardware, asked = settings.hardware, settings.quantization
     as_arrived = source.packed_bits is not None and asked.options.get("bits") == source.packed_bits
     if source.packed_bits and not as_arrived:
@@ -259,6 +261,7 @@ def choose_attention(
     steps: int,
     warn: Warn,
 ) -> AttentionPolicy:
+    """Returns the attention that the weights were trained for, with the user's changes."""
     asked, gated = settings.attention, [adapter for adapter in adapters if adapter.gated]
     if len(gated) > 1:
         raise RequestError(f"{gated[0].file.name} and {gated[1].file.name} both set the VSA gates. Keep one of them.")

@@ -1,4 +1,4 @@
-"""A plan as a dry run prints it: the job's details, each stage's memory, the downloads, and whether it all fits."""
+"""This module prints a dry run's plan: the job's details, each stage's memory, the downloads and a verdict."""
 
 import re
 from collections.abc import Iterator

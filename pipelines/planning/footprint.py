@@ -1,4 +1,4 @@
-"""How much memory or disk each kind of work needs, on either back end. Imports no tensor framework."""
+"""This module estimates how much memory or disk each kind of work needs, without importing a tensor framework."""
 
 from dataclasses import dataclass, replace
 from math import prod
@@ -50,7 +50,10 @@ class TransformerSize:
         return self._unit(SHARED_UNIT) + blocks
 
     def converting(self) -> Footprint:
-        """One unit is packed at a time, from a few float32 rows at a time."""
+        """Estimates the need of filling the weight cache.
+
+        One unit is packed at a time, from a few float32 rows at a time.
+        """
         return Footprint(host=1.2 * self._unit("blocks.0") + 4 * self._table)
 
     def loading(self) -> Footprint:
@@ -90,7 +93,10 @@ class TransformerSize:
 def encoding_prompt(
     hardware: Hardware, text_weights: int, stored_bits: float | None, vision_weights: int, tokens: int
 ) -> Footprint:
-    """`stored_bits` is what a weight takes if the encoder is quantized. On torch, its layers are held that way."""
+    """Estimates the text encoder's need.
+
+    `stored_bits` is what a weight takes if the encoder is quantized. On torch, its layers are held that way.
+    """
     item, layer = hardware.item_bytes, text_weights // (TEXT_ENCODER_LAYERS + 2)  # the embeddings are about two layers
     layer_bytes: float = layer * item
     if hardware.backend == "mlx":
@@ -107,7 +113,7 @@ def encoding_prompt(
 
 
 def encoding_pictures(weights: int, geometry: Geometry) -> Footprint:
-    """Both back ends run the same convolutions on one float32 tile at a time."""
+    """Estimates a still's need. Both back ends run the same convolutions on one float32 tile at a time."""
     return Footprint(weights and mlx.picture_encoder_bytes(weights, geometry), small_model=4 * weights)
 
 

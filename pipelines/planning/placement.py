@@ -1,4 +1,4 @@
-"""Choosing where the large models wait: the quickest arrangement in which every stage fits the memory."""
+"""This module chooses where the large models wait: the quickest arrangement in which every stage fits the memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,7 +60,10 @@ class MemoryPlan:
 
 
 def plan_memory(plan: Plan, graph: Graph, device_bytes: int | None, reuse: bool) -> MemoryPlan:
-    """`device_bytes` is None where the device was not looked at. `reuse` says that more requests will follow."""
+    """Returns the quickest placement that fits comfortably, or else the one that comes nearest to fitting.
+
+    `device_bytes` is None where the device was not looked at. `reuse` says that more requests will follow.
+    """
     hardware, footprints = plan.settings.hardware, [stage.memory(plan) for stage in graph.stages]
     available = _available(hardware, device_bytes)
     # Pinned memory cannot be paged out, so it must not count on what other programs are using.

@@ -1,4 +1,4 @@
-"""A job's plan: the request, the files that its stages declare, and what each `auto` became."""
+"""A plan holds a job's request, the files that its stages declare, and what each `auto` became."""
 
 import math
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ BYTES_PER_TOKEN = 4
 
 
 class Download(NamedTuple):
-    """The files of one part of the model that are still to be fetched."""
+    """Describes the files of one part of the model that are still to be fetched."""
 
     part: str
     file_count: int
@@ -72,7 +72,7 @@ class Plan:
 
     @cached_property
     def cache(self) -> Cache:
-        """The cache, which must leave room for the outputs if they share its disk."""
+        """Returns the cache, which must leave room for the outputs if they share its disk."""
         cache, (folder, size) = self.settings.run.cache, self._output
         return replace(cache, reserved_bytes=size * self.jobs_to_come if on_one_disk(cache.folder, folder) else 0)
 
@@ -88,7 +88,7 @@ class Plan:
 
     @property
     def estimated_text_rows(self) -> int:
-        """An estimate of the longest prompt's rows.
+        """Estimates the longest prompt's rows.
 
         Counting exactly would take the tokenizer, which may not be downloaded and is slow to import.
         """
@@ -100,14 +100,14 @@ class Plan:
 
     @property
     def estimated_rows(self) -> int:
-        """An estimate of the rows in the largest window's sequence."""
+        """Estimates the rows in the largest window's sequence."""
         film = self.request.film
         given = max(map(film.given_rows, film.windows))
         return self.estimated_text_rows + given + film.window.audio_rows + film.window.video_rows
 
     @property
     def attention_options(self) -> dict[str, object]:
-        """The attention's settings, and under trained VSA how many of the video's tiles a query reads."""
+        """Returns the attention's settings, and under trained VSA how many of the video's tiles a query reads."""
         attention = self.transformer.attention
         if not isinstance(attention, Trained):
             return asdict(attention)

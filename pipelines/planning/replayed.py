@@ -1,12 +1,17 @@
-"""What a replay keeps of its run, even where a new run would be refused or would get another schedule."""
+"""A replay keeps its run's weights and schedule, even where a new run would be refused or would get another."""
 
 from dataclasses import replace
 from pathlib import Path
 
+from components.cache.store import changed_since
 from components.h3.schedule import Schedule, uniform
+from components.system.errors import RequestError
+from pipelines.config.overrides import key_of
 from pipelines.config.settings import Settings
+from pipelines.graph import Graph
 from pipelines.runs.composing import WEIGHT_KEYS, replays_unchanged
 from pipelines.runs.folder import RunFolder
+from pipelines.runs.log import Log
 
 _SCHEDULE_KEYS = (*WEIGHT_KEYS, "model.steps", "adapter.recipe", "scheduler.")
 
@@ -19,6 +24,21 @@ def replays_same_weights(settings: Settings) -> bool:
 def replays_references(settings: Settings) -> bool:
     """Returns whether the job replays a run that had references."""
     return bool(settings.run.replay and RunFolder(Path(settings.run.replay)).result().get("references"))
+
+
+def check_replayed_weights(settings: Settings, graph: Graph, log: Log) -> None:
+    """Refuses a replay whose weights have changed, unless the user has named weights for it."""
+    keys = [key_of(override) for override in settings.origin.overrides]
+    typed = keys[keys.index("replay") + 1 :] if "replay" in keys else keys  # The recorded settings come first.
+    names_weights = any(key.partition(".")[0] in ("model", "adapter", "extra_adapters") for key in typed)
+    recorded = RunFolder(Path(str(settings.run.replay))).result().get("contents", {})
+    for file in changed_since(recorded, settings.run.cache):
+        if graph.needs_transformer and not names_weights:
+            raise RequestError(
+                f"{file} has changed since the run that is replayed, so the clip would be another. "
+                "To use it as it is now, name it on the command line, as model.path or adapter.path."
+            )
+        log.warn(f"{file} has changed since the run that is replayed.")
 
 
 def recorded_schedule(settings: Settings, known: Schedule) -> Schedule | None:

@@ -1,1 +1,1 @@
-"""A run's folder, its record, its identity, and replaying it."""
+"""This package keeps a run's folder, its record and its identity, and replays it."""

@@ -1,4 +1,4 @@
-"""One job's settings, with what files add to them: a run that it replays or continues, a shot list, and recipes."""
+"""This module adds to a job's settings what its files say: a run that it replays or continues, shots and recipes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
@@ -64,7 +64,7 @@ def run_folder_of(continue_from: str | None) -> Path | None:
 
 
 def with_replay(overrides: Sequence[str], composer: Composer) -> list[str]:
-    """If the overrides replay or decode a run, puts its recorded choices and values before them."""
+    """Puts a run's recorded choices and values before the overrides, if they replay or decode one."""
     typed = typed_values(overrides)
     is_decoding = typed.get("pipeline") == "decode"
     source = typed.get("replay", typed.get("output_dir", typed.get("hydra.run.dir")) if is_decoding else None)

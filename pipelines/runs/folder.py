@@ -1,4 +1,4 @@
-"""A run's folder: the config and the record that it keeps, and making sure that writing there destroys nothing."""
+"""A run's folder keeps its config and its record. This module writes them, and makes sure that it destroys nothing."""
 
 import fcntl
 import os

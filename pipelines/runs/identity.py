@@ -1,4 +1,4 @@
-"""What makes two runs the same, setting by setting. One at its default adds nothing, so a new key changes no run's."""
+"""An identity says what makes two runs the same. A setting at its default is left out, so a new key changes none."""
 
 import json
 from collections.abc import Iterator
@@ -25,6 +25,7 @@ _NO_PART_OF_IT = Kind.RESOLVED | Kind.CIRCUMSTANCE | Kind.BOOKKEEPING
 
 
 def identify(settings: Settings, request: Request) -> Tree:
+    """Returns the settings that tell this run from any other, by their dotted keys."""
     geometry, quantization = request.geometry, settings.quantization
     identity: Tree = {"prompt": request.prompt, "seed": request.seed, "repeats": settings.run.repeats}
     identity |= {"width": geometry.width, "height": geometry.height, "frames": geometry.frames}
@@ -78,7 +79,10 @@ def _of_option(group: str, option: Any) -> Tree:
 
 
 def _of_users_additions(settings: Settings) -> Tree:
-    """Any stage can read the user's own keys and groups, so they count, and so does each stage that is not standard."""
+    """Returns the part of an identity that comes from the user's own keys and stages.
+
+    Any stage can read the user's own keys and groups, so they count, and so does each stage that is not standard.
+    """
     added = {key: settings.resolved[key] for key in settings.users_keys}
     identity = dict(flatten(added | {"pipeline": settings.resolved["pipeline"]}))
     identity |= {key: settings.choices[key] for key in settings.users_keys if key in settings.choices}

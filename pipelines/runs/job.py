@@ -1,4 +1,4 @@
-"""One job's folder and outcome: claiming the one, and putting the other into words and into result.json."""
+"""A job records its request and its plan, claims its folder, and puts its outcome into words and into result.json."""
 
 import shlex
 import sys
@@ -13,9 +13,12 @@ from components.system.files import user_path
 from components.weights.adapters.report import planned
 from components.weights.sources.recipes import Rows
 from pipelines.config.settings import Settings
+from pipelines.graph import Graph
+from pipelines.planning.choices import check_backend
 from pipelines.planning.footprint import output_bytes
 from pipelines.planning.placement import MemoryPlan
 from pipelines.planning.plan import Plan
+from pipelines.planning.replayed import check_replayed_weights
 from pipelines.runs import migrations
 from pipelines.runs.folder import RunFolder, save_config
 from pipelines.runs.identity import difference, identify
@@ -30,6 +33,41 @@ class Job:
         self.has_started = False  # Its stages have begun, so a failure is no mere refusal.
         self.owns_folder = False
         self.has_saved = False  # its result.json
+
+    def go_on_from_earlier_run(self) -> bool:
+        """Takes over the record of the run that this job finishes. Returns whether it does so in the same folder."""
+        earlier = RunFolder(Path(self.settings.run.replay or self.folder.path))
+        self.log.go_on_from(earlier.result())
+        return earlier.path.resolve() == self.folder.path.resolve()
+
+    def read_request(self, graph: Graph) -> Request:
+        """Resolves the request, records it, and tells the user what there is to say of it."""
+        settings, log = self.settings, self.log
+        rewritten = log.facts["prompt"] if "original_prompt" in log.facts else None  # by the run that this one finishes
+        log.add({"prompt": rewritten or settings.request.prompt, "seed": settings.request.seed})
+        if graph.needs_transformer:
+            check_backend(settings)
+        ignores_rewrite = "encode_prompt" in settings.stage_nodes and "rewrite" not in graph.read_from(0)
+        if settings.collaborators["rewrite"] and ignores_rewrite:
+            raise RequestError(
+                "No stage of this pipeline reads the stage rewrite. Wire it as generate.yaml does, or use rewrite=none."
+            )
+        request = settings.resolve_request()
+        geometry = request.geometry
+        log.add({"prompt": rewritten or request.prompt})
+        log.add({"width": geometry.width, "height": geometry.height, "frames": geometry.frames})
+        if graph.needs_transformer and graph.writes:
+            for note in request.remarks.notes:
+                log.note(note)
+        for warning in request.remarks.warnings:
+            log.warn(warning)
+        if len(request.film.scenes) > 1:
+            log.add({"cuts": [scene.start for scene in request.film.scenes[1:]]})
+        if settings.request.output_size:
+            log.add({"output_size": list(request.film.output_size)})
+        if settings.run.replay:
+            check_replayed_weights(settings, graph, log)
+        return request
 
     def check_folder(self, request: Request, finishes_in_place: bool) -> None:
         """Refuses a folder with other work in it. An unfinished run may be tried again with the same settings."""

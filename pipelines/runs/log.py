@@ -1,4 +1,4 @@
-"""The one recorder of a job: what it tells the user as it runs, and the times and facts that make its record."""
+"""The log tells the user how a job is going, and gathers the times and facts that make its record."""
 
 import math
 import statistics
@@ -26,7 +26,7 @@ def _no_facts() -> Record:
 
 @dataclass
 class LogState:
-    """All that a log has gathered. It passes to the workers that run the stages, and back."""
+    """Holds all that a log has gathered. It passes to the workers that run the stages, and back."""
 
     facts: Record = field(default_factory=_no_facts)
     seconds: dict[str, float] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Log:
 
     @property
     def finishing_command(self) -> str:
-        """The command that decodes the run, for a message once its latents are saved."""
+        """Returns the command that decodes the run, for a message once its latents are saved."""
         return self.state.finishing_command
 
     @property
@@ -132,7 +132,10 @@ class Log:
         return self.state.seconds | {"request": request}
 
     def summarize_repeats(self, warm_up: dict[str, float], timed: list[dict[str, float]]) -> None:
-        """The first request loaded and compiled, so it supplies those times and is left out of the rest."""
+        """Replaces each stage's time with its median over the timed requests.
+
+        The first request loaded and compiled, so it supplies those times and is left out of the rest.
+        """
         times = {name: [seconds[name] for seconds in timed] for name in timed[0] if name not in self.state.once}
         spreads = {
             name: {"median": statistics.median(values), "min": min(values), "max": max(values)}

@@ -1,4 +1,4 @@
-"""All that reads a run's folder as an earlier release wrote it. `components/cache/migrations.py` has the cache's."""
+"""This module reads runs as earlier releases wrote them. `components/cache/migrations.py` does so for the cache."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields

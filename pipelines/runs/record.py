@@ -1,4 +1,4 @@
-"""What a run reports: the one definition of result.json. docs/reference.md explains each field."""
+"""This module defines result.json. docs/reference.md explains each field."""
 
 from typing import Literal, NotRequired, TypedDict
 

@@ -1,4 +1,4 @@
-"""Reading a run's saved settings, and finding the files that it was given, for a job that replays or continues it."""
+"""This module reads a run's saved settings and finds its given files, for a job that replays or continues it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -65,7 +65,10 @@ class GivenFiles:
         )
 
     def _is_unchanged(self, original: Path, is_keyframe: bool) -> bool:
-        """A run's identity holds the digest of each file, or for a keyframe that of its pixels on the canvas."""
+        """Says whether a file is still the one that the run was given.
+
+        A run's identity holds the digest of each file, or for a keyframe that of its pixels on the canvas.
+        """
         try:
             if not (original.is_file() or original.is_dir()):  # Reading a pipe could block forever.
                 return False
@@ -80,7 +83,7 @@ class GivenFiles:
 
 @dataclass
 class RecordedRun:
-    """The options that a run chose, and its values by dotted key. Its `_target_`s are never used."""
+    """Holds the options that a run chose, and its values by dotted key. Its `_target_`s are never used."""
 
     folder: Path
     about: Tree
@@ -110,12 +113,13 @@ class RecordedRun:
         return GivenFiles(self.folder, self.about, self.canvas, self.values.get("fit", "crop"), prefers_originals)
 
     def use_default_decoder(self, composer: Composer) -> None:
-        """A draft's latents are decoded in full, unless the user says otherwise."""
+        """Forgets the run's decoder. A draft's latents are decoded in full, unless the user says otherwise."""
         self.choices["decoder"] = composer.composed(()).choices["decoder"]
         self.values = {key: value for key, value in self.values.items() if not key.startswith("decoder.")}
 
 
 def read_run(folder: Path, composer: Composer) -> RecordedRun:
+    """Reads a run's saved choices and values, and refuses any that could name code."""
     about_file = folder / ".hydra" / "hydra.yaml"
     if not about_file.is_file():
         raise RequestError(f"{folder} is not the folder of a run: it has no .hydra/hydra.yaml.")

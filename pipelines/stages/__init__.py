@@ -1,1 +1,1 @@
-"""The standard stages, one in each file. `conf/pipeline/generate.yaml` shows their order and their wires."""
+"""Each file here has one standard stage. `conf/pipeline/generate.yaml` shows their order and their wires."""

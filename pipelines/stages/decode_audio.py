@@ -1,4 +1,4 @@
-"""From the audio latents to a waveform."""
+"""This stage turns the audio latents into a waveform."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""From the video latents and the sound to the MP4, with one of the options of the group `decoder`.
+"""This stage decodes the video latents with an option of the group `decoder`, and writes the MP4 with its sound.
 
 Each chunk of frames is encoded while the next is decoded.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,45 +46,40 @@ from pipelines.runs.log import Log
 Chunks = Iterator[NDArray[np.uint8]]  # of frames, each [frames, height, width, 3]
 
 
-class Decoder(Protocol):
-    parts: ClassVar[tuple[PartName, ...]]
+class Decoder:
+    """A decoder is an option of the group `decoder`. The stage hands on to it what planning asks of a `Stage`."""
 
-    def other_downloads(self, plan: Plan) -> list[Download]: ...
-
-    def memory(self, plan: Plan) -> footprint.Footprint: ...
-
-    def check(self, plan: Plan) -> None: ...
-
-    def check_device(self, device: Device) -> None: ...
-
-    def download(self, cache: Cache, engine: Engine, log: Log) -> None:
-        """Fetches any weights that are not the model's."""
-
-    def decode(self, latents: Floats, vae: ModelPart, cache: Cache, engine: Engine, log: Log) -> Chunks:
-        """Loads the decoder now, and returns the frames as they come. Only the first rank gets any."""
-
-
-@dataclass(frozen=True)
-class FullDecoder:
-    """The checkpoint's own VAE. Several ranks share out its tiles."""
-
-    parts: ClassVar[tuple[PartName, ...]] = ("video_decoder",)
-    fp8: ClassVar[bool] = False
+    parts: ClassVar[tuple[PartName, ...]] = ()
 
     def other_downloads(self, plan: Plan) -> list[Download]:
         return []
 
-    def memory(self, plan: Plan) -> footprint.Footprint:
-        return footprint.decoding_video(plan.settings.hardware, plan.weights_of("video_decoder"), plan.request.geometry)
-
     def check(self, plan: Plan) -> None:
-        """It runs on every back end."""
+        """Refuses a job that it cannot do."""
 
     def check_device(self, device: Device) -> None:
-        """It runs on every device."""
+        """Refuses a device that it cannot run on."""
 
     def download(self, cache: Cache, engine: Engine, log: Log) -> None:
-        """Its weights are the model's."""
+        """Fetches any weights that are not the model's."""
+
+    def memory(self, plan: Plan) -> Footprint:
+        return Footprint()
+
+    def decode(self, latents: Floats, vae: ModelPart, cache: Cache, engine: Engine, log: Log) -> Chunks:
+        """Loads the decoder now, and returns the frames as they come. Only the first rank gets any."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class FullDecoder(Decoder):
+    """This is the checkpoint's own VAE. Several ranks share out its tiles."""
+
+    parts: ClassVar[tuple[PartName, ...]] = ("video_decoder",)
+    fp8: ClassVar[bool] = False
+
+    def memory(self, plan: Plan) -> Footprint:
+        return footprint.decoding_video(plan.settings.hardware, plan.weights_of("video_decoder"), plan.request.geometry)
 
     def decode(self, latents: Floats, vae: ModelPart, cache: Cache, engine: Engine, log: Log) -> Chunks:
         def build(holding: Holding) -> VideoDecoder:
@@ -98,7 +93,7 @@ class FullDecoder:
 
 @dataclass(frozen=True)
 class Fp8Decoder(FullDecoder):
-    """The same VAE, with the products of its blocks in FP8."""
+    """This is the same VAE, with the products of its blocks in FP8."""
 
     name: ClassVar[str] = "fp8"
     fp8: ClassVar[bool] = True
@@ -113,24 +108,20 @@ class Fp8Decoder(FullDecoder):
 
 
 @dataclass(frozen=True)
-class TinyDecoder(TinyDecoderFile):
-    """TAEH3, for drafts. It takes the transformer's latents as they are."""
+class TinyDecoder(TinyDecoderFile, Decoder):
+    """This is TAEH3, for drafts. It takes the transformer's latents as they are."""
 
     name: ClassVar[str] = "tiny"
-    parts: ClassVar[tuple[PartName, ...]] = ()
 
     def other_downloads(self, plan: Plan) -> list[Download]:
         return [] if self.is_downloaded(plan.cache.folder) else [Download("tiny decoder", 1, DOWNLOAD_BYTES, ADDRESS)]
 
-    def memory(self, plan: Plan) -> footprint.Footprint:
+    def memory(self, plan: Plan) -> Footprint:
         return footprint.decoding_tiny(plan.request.geometry)
 
     def check(self, plan: Plan) -> None:
         if self.path:
             self.part(plan.cache.folder)
-
-    def check_device(self, device: Device) -> None:
-        """It runs on every device."""
 
     def download(self, cache: Cache, engine: Engine, log: Log) -> None:
         def fetch() -> None:

@@ -1,4 +1,4 @@
-"""Denoising each window of the film in turn, from its seed's noise to its latents.
+"""This stage denoises each window of the film in turn, from its seed's noise to its latents.
 
 `Denoise` gathers each window's inputs. `DenoisingLoop` runs the steps of `components/h3/sampling.py`, and reports,
 previews, checks and saves each one.

@@ -1,4 +1,4 @@
-"""Getting the files that a job needs onto this machine, and no others."""
+"""This stage gets the files that a job needs onto this machine, and no others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The keyframes, and every other picture, video and sound that the model is given, as latents."""
+"""This stage turns the keyframes, and every other given picture, video and sound, into latents."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Each window's prompt, with the pictures that the text encoder is shown, as the transformer's text rows."""
+"""This stage turns each window's prompt, with the pictures that the text encoder is shown, into text rows."""
 
 import hashlib
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The fit that previews are drawn with. It is made once for each VAE, before the transformer takes the memory."""
+"""This stage fits the colours of previews, once for each VAE and before the transformer takes the memory."""
 
 from dataclasses import dataclass
 from typing import ClassVar

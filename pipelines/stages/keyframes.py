@@ -1,4 +1,4 @@
-"""Saving the keyframes as the model sees them, which is what a replay uses."""
+"""This stage saves the keyframes as the model sees them, which is what a replay uses."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""Loading the transformer, with its adapters and quantization, by way of the weight cache."""
+"""This stage loads the transformer, with its adapters and quantization, by way of the weight cache."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass

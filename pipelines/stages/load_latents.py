@@ -1,4 +1,4 @@
-"""Reading an earlier run's latents, for `pipeline=decode`."""
+"""This stage reads an earlier run's latents, for `pipeline=decode`."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The prompt that the model gets: the user's own, or what the group `rewrite` makes of it."""
+"""This stage gives the model its prompt: the user's own, or what the group `rewrite` makes of it."""
 
 import hashlib
 import math
@@ -48,7 +48,10 @@ class Rewrite(Stage):
     def __call__(
         self, request: Request, replay: str | None, folder: Path, job_folder: Path, cache: Cache, log: Log
     ) -> str:
-        """`folder` is the sweep's, if it is not `job_folder`. An exact run has the folders of the job it serves."""
+        """Returns the prompt, which is rewritten only if no run, sweep or cache has the text already.
+
+        `folder` is the sweep's, if it is not `job_folder`. An exact run has the folders of the job it serves.
+        """
         if self.rewriter is None:
             return request.prompt
         log.progress.stage("rewrite")

@@ -1,4 +1,4 @@
-"""Compiling and checking the kernels at the request's size, so that neither counts in its time."""
+"""This stage compiles and checks the kernels at the request's size, so that neither counts in its time."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -181,3 +181,13 @@ def test_a_sweep_into_a_folder_that_cannot_be_written_exits_3(tmp_path, capfd):
     (tmp_path / "file").touch()  # nothing can be made below a file, even by root
     assert in_process("-m", "seed=1,2", f"output_dir={tmp_path / 'file/sweep'}") == 3
     assert "output_dir" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["hydra.run.dir", "output_dir"])
+def test_a_folder_that_is_named_after_a_random_seed_gets_the_one_that_was_drawn(key, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    named = "hydra: {run: {dir: 'runs/${seed}'}}" if key == "hydra.run.dir" else "output_dir: runs/${seed}"
+    (tmp_path / "mine/experiment/by_seed.yaml").write_text(named)
+    drawn = settings("--config-dir", "mine", "experiment=by_seed", "seed=random")
+    assert drawn.drew_seed and drawn.folder == tmp_path / "runs" / str(drawn.request.seed)
