@@ -1,1 +1,1 @@
-"""What a back end must offer, and the two that do: PyTorch and MLX."""
+"""This package says what a back end must offer, and has the two that do: PyTorch and MLX."""

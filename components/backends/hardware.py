@@ -1,4 +1,4 @@
-"""The `hardware` group: where a run computes, in what precision, and where its large models wait."""
+"""This module has the `hardware` group: where a run computes, in what precision, and where its large models wait."""
 
 import ctypes
 import importlib.util
@@ -26,7 +26,7 @@ class PlacementChoices:
 
 @dataclass(frozen=True)
 class Holding:
-    """Where one large model's layers are.
+    """Says where one large model's layers are.
 
     Resident ones stay on the device. Staged ones are all on it during their stage, and streamed ones one at a time;
     otherwise both wait in host memory, or on disk without `on_host`. The first `kept_share` of a streamed model's
@@ -51,7 +51,7 @@ Holdings = dict[LargeModel, Holding]
 
 
 def keeps_small_models(holdings: Holdings) -> bool:
-    """The vision tower, the picture encoder and the audio decoder are kept between requests if the video decoder is."""
+    """Says whether small models, such as the vision tower, outlive a request. They do if the video decoder does."""
     return holdings["vae"].placement == "resident" or holdings["vae"].on_host
 
 
@@ -94,12 +94,12 @@ class Hardware:
 
     @property
     def ranks(self) -> int:
-        """How many devices work on one clip."""
+        """Returns how many devices work on one clip."""
         return 1 if self.split == "jobs" else len(self.cards)
 
     @property
     def rounding_choices(self) -> tuple[object, ...]:
-        """The number of ranks and the dense kernel, where they are not the default. Each changes a clip's last bits."""
+        """Returns the number of ranks and the dense kernel, if not the default. Each changes a clip's last bits."""
         return tuple(choice for choice in (self.ranks, self.dense_attention) if choice not in (1, "auto"))
 
     @property
@@ -117,7 +117,7 @@ class Hardware:
 
 
 def require_hardware(hardware: Hardware, name: str | None) -> None:
-    """The absences that show without importing a framework."""
+    """Raises ResourceError if a driver, a device or a package is missing. It imports no framework to find out."""
     absent = f"hardware={name} needs {{}}. Use dry_run=true to see its plan, or hardware={{}} to run here."
     if hardware.device == "cuda":
         try:
@@ -143,7 +143,7 @@ def require_hardware(hardware: Hardware, name: str | None) -> None:
 
 @dataclass(frozen=True)
 class Device:
-    """What was found at run time."""
+    """Describes the device that was found at run time."""
 
     name: str
     memory_bytes: int

@@ -60,10 +60,12 @@ class Latents:
         metadata = {"format": ONE_CLIP_FORMAT}
         if self.scenes:
             metadata = {"format": SCENES_FORMAT, "scenes": json.dumps(self.scenes)}
-        checksum, header, data = hashlib.sha256(metadata.get("scenes", "").encode()), {}, b""
+        header, data = {}, b""
         for name, latents in (("audio", self.audio), ("video", self.video)):
-            start, data = len(data), data + latents.astype("<f4").tobytes()
+            start = len(data)
+            data += latents.astype("<f4").tobytes()
             header[name] = {"dtype": "F32", "shape": latents.shape, "data_offsets": [start, len(data)]}
+        checksum = hashlib.sha256(metadata.get("scenes", "").encode())
         checksum.update(data)
         text = json.dumps({"__metadata__": metadata | {"checksum": checksum.hexdigest()}, **header}).encode()
         text += b" " * (-len(text) % _LENGTH_BYTES)

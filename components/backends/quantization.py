@@ -1,4 +1,4 @@
-"""The options of the shipped quantizations. They stand apart from the arithmetic so that a plan can check them."""
+"""This module has the quantizations' options, apart from their arithmetic so that a plan can check them."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -12,17 +12,16 @@ import numpy as np
 
 from components.backends.hardware import Device, Hardware, Holding
 from components.backends.mlx.arrays import DTYPES, all_finite
-from components.backends.mlx.audio_decoder import audio_decoder
-from components.backends.mlx.clip_encoders import audio_encoder, video_encoder
+from components.backends.mlx.audio_vae import audio_decoder, audio_encoder
 from components.backends.mlx.linear import MlxFormat, Unquantized
 from components.backends.mlx.macos import can_wire_memory, watchdog_advice, without_idle_sleep
-from components.backends.mlx.picture_encoder import picture_encoder
 from components.backends.mlx.text_encoder import TextEncoder, VisionTower
 from components.backends.mlx.tiny_decoder import TinyVideoDecoder
 from components.backends.mlx.transformer import Transformer
 from components.backends.mlx.trials import trials
 from components.backends.mlx.video_decoder import VideoDecoder
-from components.backends.protocol import Weights
+from components.backends.mlx.video_encoder import picture_encoder, video_encoder
+from components.backends.protocol import Trial, Weights
 from components.h3.attention import AttentionPolicy
 from components.h3.config import TransformerConfig
 from components.h3.layout import Floats
@@ -81,7 +80,7 @@ class MlxBackend:
     def advice_for(self, error: Exception) -> str | None:
         return watchdog_advice(error)
 
-    def trials(self, weight_format: MlxFormat, policy: AttentionPolicy) -> Iterator[tuple[str, Callable[[], str]]]:
+    def trials(self, weight_format: MlxFormat, policy: AttentionPolicy) -> Iterator[Trial]:
         return trials(self.hardware, self.device, weight_format, policy)
 
     def try_device(self, config: TransformerConfig, weight_format: object) -> None:

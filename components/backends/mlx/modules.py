@@ -17,8 +17,7 @@ from components.system.errors import RequestError
 from components.system.memory import trim_heap
 from components.weights.formats.encodings import AFFINE_GROUP, Affine, Piece
 from components.weights.formats.parts import Part
-from components.weights.formats.tensor_io import ChecksummedTensor, read_tensor, read_weights
-from components.weights.formats.tensor_io import require as require
+from components.weights.formats.tensor_io import ChecksummedTensor, read_tensor, read_weights, require
 
 Loaded = TypeVar("Loaded", bound=Module)
 TRIM_FROM_WEIGHTS = 1 << 21  # beside reading this much, a trim is quick
@@ -53,9 +52,8 @@ def read_array(part: Part, name: str, dtype: mx.Dtype) -> mx.array:
     if prod(part.tensors[name].shape) >= TRIM_FROM_WEIGHTS:
         trim_heap()
     match part.tensors[name]:
-        case Piece(
-            ChecksummedTensor() as codes, _, Affine(bits, scales, biases)
-        ):  # Our cache stores these in MLX's form.
+        case Piece(ChecksummedTensor() as codes, _, Affine(bits, scales, biases)):
+            # Our cache stores these in MLX's form.
             words, scale, bias = (from_torch(read_tensor(stored)) for stored in (codes, scales, biases))
             return evaluated(mx.dequantize(words, scale.astype(dtype), bias.astype(dtype), AFFINE_GROUP, bits))
         case Piece() as piece if (matrix := decode_in_mlx(piece, dtype)) is not None:

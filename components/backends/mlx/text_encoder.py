@@ -1,6 +1,5 @@
 """This module runs Qwen3-VL up to its 50th layer, from mlx-vlm's layers and vision tower."""
 
-from dataclasses import fields
 from typing import Any
 
 import mlx.core as mx
@@ -13,14 +12,14 @@ from mlx_vlm.models.qwen3_vl.vision import VisionModel
 from components.backends.hardware import Holding
 from components.backends.mlx.arrays import evaluated, from_torch, to_torch
 from components.backends.mlx.layers import Layers
-from components.backends.mlx.modules import eager, load, read_array, reading_config, released_shapes, require
+from components.backends.mlx.modules import eager, load, read_array, reading_config, released_shapes
 from components.backends.protocol import Seen, Tick
 from components.h3.layout import Indices
 from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
 from components.system.errors import RequestError
 from components.system.memory import trim_host_memory
 from components.weights.formats.parts import Part
-from components.weights.formats.tensor_io import read_rows
+from components.weights.formats.tensor_io import read_rows, require
 
 EMBEDDINGS = "model.language_model.embed_tokens.weight"
 LAYERS = [f"model.language_model.layers.{index}." for index in range(TEXT_ENCODER_LAYERS)]
@@ -112,13 +111,11 @@ def text_config(config: dict[str, Any]) -> TextConfig:
     text = config["text_config"]
     rope = dict(text.get("rope_parameters") or text["rope_scaling"])
     theta = rope["rope_theta"] if "rope_theta" in rope else text["rope_theta"]
-    return TextConfig(**_fields_of(TextConfig, text | {"rope_scaling": rope, "rope_theta": theta}))
+    values = text | {"rope_scaling": rope, "rope_theta": theta}
+    return TextConfig.from_dict(values)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def vision_config(config: dict[str, Any]) -> VisionConfig:
     """Returns mlx-vlm's config for the tower, which it knows only by the released `model_type`."""
-    return VisionConfig(**_fields_of(VisionConfig, config["vision_config"] | {"model_type": "qwen3_vl"}))
-
-
-def _fields_of(kind: type[TextConfig | VisionConfig], values: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
+    values = config["vision_config"] | {"model_type": "qwen3_vl"}
+    return VisionConfig.from_dict(values)  # type: ignore[no-any-return, no-untyped-call]

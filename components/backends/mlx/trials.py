@@ -25,7 +25,7 @@ from components.backends.mlx.attention.trained import TrainedAttention
 from components.backends.mlx.chunks import CHUNK_ROWS
 from components.backends.mlx.layers import Layers
 from components.backends.mlx.linear import MlxFormat, build_linear
-from components.backends.protocol import Weights
+from components.backends.protocol import Trial, Weights
 from components.h3.attention import AttentionPolicy, Trained
 from components.h3.config import TransformerConfig
 from components.h3.geometry import Geometry
@@ -44,9 +44,7 @@ STREAMED_LAYERS = 4
 REPORT = "Update macOS and MLX; if it persists, report it with this output."
 
 
-def trials(
-    hardware: Hardware, device: Device, weight_format: MlxFormat, policy: AttentionPolicy
-) -> Iterator[tuple[str, Callable[[], str]]]:
+def trials(hardware: Hardware, device: Device, weight_format: MlxFormat, policy: AttentionPolicy) -> Iterator[Trial]:
     """Yields each check's name, with a function that returns its finding or raises ResourceError."""
     yield "system", partial(_system, hardware, device)
     if hardware.kernels == "fast":
@@ -165,9 +163,11 @@ def _streaming(hardware: Hardware, weight_format: MlxFormat) -> str:
 
     (streamed, leftover_bytes), (resident, resident_bytes) = run(Holding("streamed")), run(Holding("resident"))
     if not mx.array_equal(streamed, resident) or leftover_bytes > resident_bytes / STREAMED_LAYERS:
-        raise ResourceError("Streamed layers differ from held ones, or stay in memory. Use hardware.placement=staged.")
+        raise ResourceError(
+            "Streamed layers differ from resident ones, or stay in memory. Use hardware.placement=staged."
+        )
     layer_size = format_bytes(resident_bytes / STREAMED_LAYERS)
-    return f"{STREAMED_LAYERS} layers of {layer_size} equal the held ones, and are freed"
+    return f"{STREAMED_LAYERS} layers of {layer_size} equal the resident ones, and are freed"
 
 
 def _rows(hardware: Hardware) -> int:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from components.backends.hardware import Holding
 from components.backends.mlx.arrays import all_finite, dtype_name, evaluated, joined
 from components.backends.mlx.layers import Layers
-from components.backends.mlx.modules import load, reading_config, released_shapes, require
+from components.backends.mlx.modules import load, reading_config, released_shapes
 from components.backends.mlx.tiling import Tiling, cross_fade
 from components.backends.protocol import Tick
 from components.h3.decoding import KEPT_FRAMES, PIXEL_MEAN, PIXEL_STD, TRAILING_FRAMES, chunk_windows
@@ -21,6 +21,7 @@ from components.h3.geometry import PIXELS_PER_LATENT
 from components.h3.layout import Floats
 from components.system.errors import NumericError
 from components.weights.formats.parts import Part
+from components.weights.formats.tensor_io import require
 
 Rotary = tuple[mx.array, mx.array]
 

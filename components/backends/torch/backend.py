@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from components.backends import protocol as backend
+from components.backends import protocol
 from components.backends.hardware import Device, Hardware, Holding
-from components.backends.protocol import Weights
+from components.backends.protocol import Trial, Weights
 from components.backends.torch.driver import find_gpu
 from components.backends.torch.linear import TorchFormat, Unquantized
 from components.backends.torch.operations import Findings, Operations
 from components.backends.torch.transformer import Transformer
-from components.backends.torch.trials import Trial, Trials
+from components.backends.torch.trials import Trials
 from components.h3.attention import AttentionPolicy
 from components.h3.config import TransformerConfig
 from components.h3.layout import Floats
@@ -27,8 +27,8 @@ from components.weights.formats.parts import Part
 class TorchBackend:
     """Implements the `Backend` protocol with PyTorch.
 
-    The encoder's and decoders' libraries are imported on first use, because they take seconds to import and converting
-    weights needs neither.
+    The encoders' and decoders' libraries are imported on first use, because they take seconds to import and converting
+    weights needs none of them.
     """
 
     def __init__(self, hardware: Hardware, cache_folder: Path | None = None) -> None:
@@ -70,41 +70,41 @@ class TorchBackend:
         read_unit: Callable[[str], Weights],
         weight_format: TorchFormat,
         holding: Holding,
-    ) -> backend.Transformer:
+    ) -> protocol.Transformer:
         return Transformer(read_unit, weight_format, self.operations(config, self.dtype), holding)
 
-    def text_encoder(self, part: Part, holding: Holding) -> backend.TextEncoder:
+    def text_encoder(self, part: Part, holding: Holding) -> protocol.TextEncoder:
         from components.backends.torch.text_encoder import TextEncoder
 
         return TextEncoder(part, self.target, self.dtype, holding)
 
-    def video_decoder(self, part: Part, holding: Holding, fp8: bool = False) -> backend.VideoDecoder:
+    def video_decoder(self, part: Part, holding: Holding, fp8: bool = False) -> protocol.VideoDecoder:
         from components.backends.torch.decoders import VideoDecoder
 
         return VideoDecoder(part, self.target, self.decoder_dtype, holding, self.operations, fp8)
 
-    def tiny_decoder(self, part: Part) -> backend.VideoDecoder:
+    def tiny_decoder(self, part: Part) -> protocol.VideoDecoder:
         from components.backends.torch.tiny_decoder import TinyVideoDecoder
 
-        return TinyVideoDecoder(part, self.target, self.decoder_dtype == torch.float16)
+        return TinyVideoDecoder(part, self.target, self.decoder_dtype)
 
-    def vision_tower(self, part: Part) -> Callable[[PromptTokens], backend.Seen]:
+    def vision_tower(self, part: Part) -> Callable[[PromptTokens], protocol.Seen]:
         from components.backends.torch.text_encoder import VisionTower
 
         return VisionTower(part, self.target, self.dtype)
 
     def picture_encoder(self, part: Part) -> Callable[[Floats], Floats]:
-        from components.backends.torch.decoders import PictureEncoder
+        from components.backends.torch.encoders import PictureEncoder
 
         return PictureEncoder(part, self.target)
 
     def video_encoder(self, part: Part) -> Callable[[Floats], Floats]:
-        from components.backends.torch.decoders import VideoEncoder
+        from components.backends.torch.encoders import VideoEncoder
 
         return VideoEncoder(part, self.target)
 
     def audio_encoder(self, part: Part) -> Callable[[Floats], Floats]:
-        from components.backends.torch.decoders import AudioEncoder
+        from components.backends.torch.encoders import AudioEncoder
 
         return AudioEncoder(part, self.target)
 

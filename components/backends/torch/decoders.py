@@ -1,11 +1,10 @@
-"""This module runs the video and audio VAEs, which are built from diffusers' modules."""
+"""This module runs the decoders of the video and audio VAEs, which are built from diffusers' modules."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, product
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from components.backends.protocol import Tick, Weights
 from components.backends.torch.decoder_blocks import TILES_PER_BATCH, DecoderBlock, block_sizes, run_blocks
 from components.backends.torch.fp8 import Fp8
 from components.backends.torch.linear import DenseLinear
-from components.backends.torch.modules import StoredLayers, load, without_weights
+from components.backends.torch.modules import StoredLayers, load, load_vae
 from components.backends.torch.operations import OperationsFor
 from components.h3.decoding import KEPT_FRAMES, PIXEL_MEAN, PIXEL_STD, TRAILING_FRAMES, chunk_windows, tile_spans
 from components.h3.geometry import PIXELS_PER_LATENT
@@ -35,51 +34,17 @@ DecodeTiles = Callable[[Tensor, Tick], list[Tensor]]
 Item = TypeVar("Item")
 
 
-class PictureEncoder:
-    """Encodes still pictures to the means and log-variances of their latents."""
-
-    def __init__(self, part: Part, device: torch.device) -> None:
-        self.vae, self.device = _vae(AutoencoderKLMiniMaxH3, part, ("encoder", "quant_conv"), device), device
-
-    @torch.no_grad()
-    def __call__(self, pixels: Floats) -> Floats:
-        pictures = torch.from_numpy(pixels).to(self.device)[:, None, :, None]
-        return _to_numpy(torch.cat([self.vae.encode(picture).latent_dist.parameters[:, :, 0] for picture in pictures]))
-
-
-class VideoEncoder:
-    """Encodes one chunk of a video to the means and log-variances of its latents."""
-
-    def __init__(self, part: Part, device: torch.device) -> None:
-        self.vae, self.device = _vae(AutoencoderKLMiniMaxH3, part, ("encoder", "quant_conv"), device), device
-        self.vae.register_to_config(token_drop=0)  # only a video's last chunk loses latents, and the caller knows which
-
-    @torch.no_grad()
-    def __call__(self, chunk: Floats) -> Floats:
-        return _to_numpy(self.vae.encode(torch.from_numpy(chunk).to(self.device)[None]).latent_dist.parameters[0])
-
-
-class AudioEncoder:
-    """Encodes each channel of a waveform to latents."""
-
-    def __init__(self, part: Part, device: torch.device) -> None:
-        needed = ("encoder", "pre_block", "mean_proj", "logs_proj")
-        self.vae, self.device = _vae(AutoencoderKLMiniMaxH3Audio, part, needed, device), device
-
-    @torch.no_grad()
-    def __call__(self, samples: Floats) -> Floats:
-        return _to_numpy(self.vae.encode(torch.from_numpy(samples).to(self.device)[:, None]).latent_dist.mode())
-
-
 class AudioDecoder:
     """Decodes each channel's latents to a waveform."""
 
     def __init__(self, part: Part, device: torch.device) -> None:
-        self.vae, self.device = _vae(AutoencoderKLMiniMaxH3Audio, part, ("dec_in_proj", "decoder"), device), device
+        self.vae = load_vae(AutoencoderKLMiniMaxH3Audio, part, ("dec_in_proj", "decoder"), device)
+        self.device = device
 
     @torch.no_grad()
     def __call__(self, latents: Floats) -> Floats:
-        return _to_numpy(self.vae.decode(torch.from_numpy(latents).to(self.device)).sample[:, 0])
+        waveforms: Tensor = self.vae.decode(torch.from_numpy(latents).to(self.device)).sample[:, 0]
+        return waveforms.float().cpu().numpy()
 
 
 class HostCopy:
@@ -140,7 +105,7 @@ class VideoDecoder:
 
         self.device, self.fp8 = device, fp8
         self.tiles_per_batch = TILES_PER_BATCH.get(device.type, TILES_PER_BATCH["cuda"])
-        vae = _vae(AutoencoderKLMiniMaxH3, part, ("post_quant_conv",), device)
+        vae = load_vae(AutoencoderKLMiniMaxH3, part, ("post_quant_conv",), device)
         self.post_quant_conv, self.decoder = vae.post_quant_conv, vae.decoder
         sizes = block_sizes(*(vae.config[f"decoder_{key}"] for key in _BLOCK_KEYS))
         if fp8 and sizes.hidden % 16:
@@ -254,17 +219,3 @@ def _cross_fade_(before: Tensor, after: Tensor, overlap: int, dim: int) -> None:
     """Fades the first `overlap` entries of `after` in from the last ones of `before`, in place."""
     ramp = (torch.arange(overlap, device=after.device) / overlap).view(-1, *[1] * (after.ndim - dim - 1))
     after.narrow(dim, 0, overlap).mul_(ramp).addcmul_(before.narrow(dim, -overlap, overlap), 1 - ramp)
-
-
-def _vae(kind: Any, part: Part, needed: tuple[str, ...], device: torch.device) -> Any:
-    """Builds a VAE, and loads only the submodules that are `needed`."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*weight_norm.*", FutureWarning)  # diffusers' use of it, not the user's
-        vae = without_weights(lambda: kind.from_config(part.config))
-    for name in needed:
-        load(getattr(vae, name), part, f"{name}.", device, lambda name: torch.float32)
-    return vae
-
-
-def _to_numpy(tensor: Tensor) -> Floats:
-    return tensor.float().cpu().numpy()

@@ -1,6 +1,7 @@
 """This module builds a library's modules without weights, and gives them the tensors of a checkpoint."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -47,11 +48,21 @@ def names_for(module: nn.Module, part: Part, prefix: str) -> list[str]:
     return list(shapes)
 
 
-def load(module: nn.Module, part: Part, prefix: str, device: torch.device, dtype_of: DtypeOf) -> nn.Module:
+def load(module: nn.Module, part: Part, prefix: str, device: torch.device, dtype_of: DtypeOf) -> None:
     """Reads a module's weights from under `prefix` in the checkpoint, and moves it to the device."""
     weights = read_weights(part, names_for(module, part, prefix), _under(prefix, dtype_of))
     module.load_state_dict(_without(prefix, weights), assign=True)
-    return module.to(device)
+    module.to(device)
+
+
+def load_vae(vae_class: Any, part: Part, needed: tuple[str, ...], device: torch.device) -> Any:
+    """Builds one of diffusers' VAEs, and loads only the submodules that are `needed`, in float32."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*weight_norm.*", FutureWarning)  # diffusers' use of it, not the user's
+        vae = without_weights(lambda: vae_class.from_config(part.config))
+    for name in needed:
+        load(getattr(vae, name), part, f"{name}.", device, lambda name: torch.float32)
+    return vae
 
 
 class StoredLayers:
@@ -82,35 +93,6 @@ class StoredLayers:
         """Returns all of a layer's weights as floats, under their names within the layer."""
         dtype_of = _under(prefix, self.dtype_of)
         return _without(prefix, decode_weights(self.part, self.names[prefix], self.cast(prefix, stored), dtype_of))
-
-
-class LayerStack:
-    """Stands in for a list of identical layers: one module takes each layer's weights in turn.
-
-    Quantized weights are held as they are stored, and decoded on the device when their turn comes.
-    """
-
-    def __init__(
-        self,
-        layer: nn.Module,
-        part: Part,
-        prefixes: list[str],
-        device: torch.device,
-        dtype_of: DtypeOf,
-        holding: Holding,
-    ) -> None:
-        self.layer, self.no_weights = layer, layer.state_dict()
-        self.stored = StoredLayers(layer, part, prefixes, dtype_of)
-        self.layers = self.stored.placed(self.stored.cast, device, holding)
-
-    def __iter__(self) -> Iterator[nn.Module]:
-        try:
-            for prefix, weights in zip(self.layers.names, self.layers, strict=True):
-                self.layer.load_state_dict(self.no_weights, assign=True)  # so that only one layer is ever decoded
-                self.layer.load_state_dict(self.stored.decode(prefix, weights), assign=True)
-                yield self.layer
-        finally:
-            self.layer.load_state_dict(self.no_weights, assign=True)
 
 
 def _under(prefix: str, dtype_of: DtypeOf) -> DtypeOf:

@@ -1,5 +1,6 @@
 """This module runs Qwen3-VL up to its 50th layer, from the modules of `transformers`."""
 
+from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -16,7 +17,7 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import (
 from components.backends.hardware import Holding
 from components.backends.protocol import Seen, Tick
 from components.backends.torch.attention.dense import without_cudnn
-from components.backends.torch.modules import LayerStack, load, without_weights
+from components.backends.torch.modules import StoredLayers, load, without_weights
 from components.h3.layout import Indices
 from components.h3.prompt import TEXT_ENCODER_LAYERS, PromptTokens
 from components.weights.formats.parts import Part
@@ -31,11 +32,13 @@ class TextEncoder:
 
     def __init__(self, part: Part, device: torch.device, dtype: torch.dtype, holding: Holding) -> None:
         self.part, self.device, self.dtype = part, device, dtype
-        self.text_config = _config(part).text_config
-        layer = without_weights(lambda: Qwen3VLTextDecoderLayer(self.text_config, 0))
+        text_config = _config(part).text_config
+        self.layer = without_weights(lambda: Qwen3VLTextDecoderLayer(text_config, 0))
+        self.no_weights = self.layer.state_dict()
         prefixes = [f"{TEXT}layers.{index}." for index in range(TEXT_ENCODER_LAYERS)]
-        self.stack = LayerStack(layer, part, prefixes, device, lambda name: dtype, holding)
-        self.rotary = Qwen3VLTextRotaryEmbedding(self.text_config).to(device)
+        self.stored = StoredLayers(self.layer, part, prefixes, lambda name: dtype)
+        self.layers = self.stored.placed(self.stored.cast, device, holding)
+        self.rotary = Qwen3VLTextRotaryEmbedding(text_config).to(device)
         self.keeps_table = holding.placement == "resident" or holding.on_host
         self.table: Tensor | None = None  # on the host
 
@@ -50,7 +53,7 @@ class TextEncoder:
             x[0, picture_rows], deep_features = seen
         positions = torch.from_numpy(tokens.positions).to(self.device)[:, None]
         rotary = self.rotary(x, positions)
-        for index, layer in enumerate(self.stack):
+        for index, layer in enumerate(self._each_layer()):
             x = layer(x, position_embeddings=rotary)  # causal, since there is no mask
             if index < len(deep_features):
                 x[0, picture_rows] += deep_features[index]
@@ -59,13 +62,23 @@ class TextEncoder:
 
     def preload(self) -> None:
         self._keep_table()
-        self.stack.layers.preload()
+        self.layers.preload()
 
     def release(self) -> None:
-        self.stack.layers.release()
+        self.layers.release()
 
     def keep_share(self, share: float) -> None:
-        self.stack.layers.keep_share(share)
+        self.layers.keep_share(share)
+
+    def _each_layer(self) -> Iterator[Qwen3VLTextDecoderLayer]:
+        """Yields the one module with each layer's weights in turn. Quantized ones are decoded only at their turn."""
+        try:
+            for prefix, weights in zip(self.layers.names, self.layers, strict=True):
+                self.layer.load_state_dict(self.no_weights, assign=True)  # so that only one layer is ever decoded
+                self.layer.load_state_dict(self.stored.decode(prefix, weights), assign=True)
+                yield self.layer
+        finally:
+            self.layer.load_state_dict(self.no_weights, assign=True)
 
     def _keep_table(self) -> None:
         if self.keeps_table and self.table is None:

@@ -21,11 +21,11 @@ from components.weights.formats.tensor_io import read_weights
 class TinyVideoDecoder:
     """Decodes latents with TAEH3, as [1, channels, height, width] frames.
 
-    With `half`, everything is float16, as its author runs it.
+    All weights and activations have `dtype`. Its author runs it in float16.
     """
 
-    def __init__(self, part: Part, device: torch.device, half: bool) -> None:
-        self.device, self.dtype = device, torch.float16 if half else torch.float32
+    def __init__(self, part: Part, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
         self.weights = {name: t.to(device, self.dtype) for name, t in read_weights(part, part.tensors).items()}
 
     def decode(self, latents: Floats, tick: Tick) -> Iterator[NDArray[np.uint8]]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from components.backends.hardware import Holding
-from components.backends.protocol import Weights
+from components.backends.protocol import Trial, Weights
 from components.backends.torch.attention.dense import DenseAttention
 from components.backends.torch.build_tools import explaining_failures
 from components.backends.torch.decoder_blocks import TILES_PER_BATCH, block_sizes
@@ -26,7 +26,6 @@ from components.h3.layout import Given, Layout
 from components.h3.tiles import box_order
 from components.system.errors import ResourceError
 
-Trial = tuple[str, Callable[[], str]]  # a name, and a check that returns a finding or raises ResourceError
 RELEASED = TransformerConfig(gated=True)
 GPU_CLIP, CPU_CLIP = Geometry(1344, 768, 124), Geometry(192, 128, 22)
 TEXT_ROWS, REGISTER_ROWS, STREAMED_LAYERS = 40, 5, 6

@@ -6,16 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from components.backends.torch.attention import rounding
-from components.backends.torch.attention.gathered_rows import attend_fused, attend_in_pieces
+from components.backends.torch.attention.dense import without_cudnn
 from components.backends.torch.attention.tiled import Means, Operands, Route, add_gated_, tile_of_row
 from components.h3.tiles import TILE_ROWS, Tiles
 
 CPU_TILES_A_THREAD = 3
 GPU_CHUNK_ELEMENTS = 2**27  # keys gathered at once
 KEY_ALIGNMENT = 16  # CUDA's fused attention copies a bias whose rows are not aligned
+PIECE_ROWS = 384  # stays in a core's cache from the gather to the product
+LARGEST_LOGIT = 50  # float32 ends at exp(88), and the values need room too
+
+# It attends for a few query tiles, each over its own list of key rows. It takes [tiles, size, head_dim] queries,
+# [rows, head_dim] keys and values, and the [tiles, width] rows that each tile reads and their bias.
+AttendRows = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class Runs(NamedTuple):
@@ -63,7 +70,7 @@ class GatheredReader:
 
         return Operands(Means(*map(self.means, (q, k, v))), attend)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, route: Route, attend_rows: Callable[..., Tensor]) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, route: Route, attend_rows: AttendRows) -> Tensor:
         out = q.new_empty(q.shape)
         for head in range(q.shape[1]):
             runs = self._runs(k[:, head], v[:, head], route, head)
@@ -120,3 +127,38 @@ def _packed(runs: Runs, tiles: Tensor, width: int) -> tuple[Tensor, Tensor]:
     rows = skips[:, :width].cumsum(1).add_(places).clamp_(max=len(runs.keys) - 1)
     bias = runs.bias.index_select(0, rows.flatten()).view_as(rows)
     return rows, bias.masked_fill_(places >= packed_ends[:, -1:], -torch.inf)
+
+
+def attend_fused(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, bias: Tensor) -> Tensor:
+    """Gathers the rows and hands them to PyTorch's fused attention, which suits a GPU."""
+    keys, values = (_gather(x, rows)[:, None] for x in (keys, values))
+    with without_cudnn():  # nearly every chunk has a new shape
+        return F.scaled_dot_product_attention(q[:, None], keys, values, bias[:, None, None])[:, 0]
+
+
+def attend_in_pieces(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, bias: Tensor) -> Tensor:
+    """Attends with plain products. With so few queries, a CPU's fused attention runs at half their rate.
+
+    QK-norm keeps logits small, so no pass subtracts their peak. Sums that show one was needed go to fused attention.
+    """
+    queries, is_biased = q.float() * q.shape[2] ** -0.5, bias.any(0)
+    # Every tile begins with the text and the sound, which need no gather.
+    shared = int(((rows == torch.arange(rows.shape[1])).all(0) & ~is_biased).cumprod(0).sum())
+    weights = (queries @ keys[:shared].float().T).exp_()
+    out, total = weights @ values[:shared].float(), weights.sum(2, keepdim=True)
+    scratch = keys.new_empty(len(q) * PIECE_ROWS, keys.shape[1])
+    for start in range(shared, rows.shape[1], PIECE_ROWS):
+        places = slice(start, start + PIECE_ROWS)
+        piece = rows[:, places].contiguous()
+        weights = torch.bmm(queries, _gather(keys, piece, scratch[: piece.numel()]).float().mT)
+        if is_biased[places].any():
+            weights += bias[:, None, places]
+        total += weights.exp_().sum(2, keepdim=True)
+        out.baddbmm_(weights, _gather(values, piece, scratch[: piece.numel()]).float())
+    if total.log().abs().max() > LARGEST_LOGIT:
+        return attend_fused(q, keys, values, rows, bias)
+    return torch.div(out, total, out=out).to(q.dtype)
+
+
+def _gather(x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.index_select(x, 0, rows.flatten(), out=out).view(*rows.shape, -1)

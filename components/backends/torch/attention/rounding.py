@@ -49,7 +49,7 @@ def rounded(x: Tensor, scales: Tensor) -> Tensor:
 
 
 def attend_with_rounded_weights(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, bias: Tensor) -> Tensor:
-    """Attends like the functions of `gathered_rows`, but rounds the softmax weights to E4M3."""
+    """Attends like `gathered.attend_fused`, but rounds the softmax weights to E4M3."""
     keys, values = (F.embedding(rows, x).float() for x in (keys, values))
     logits = torch.baddbmm(bias[:, None].float(), q.float(), keys.mT, alpha=q.shape[2] ** -0.5).mul_(math.log2(math.e))
     weights = logits.sub_(logits.amax(2, keepdim=True).ceil_() - WEIGHT_BITS).exp2_()

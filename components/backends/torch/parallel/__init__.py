@@ -1,1 +1,1 @@
-"""One clip on several devices: the collectives, and the transformer's forward on a share of the rows."""
+"""This package splits one clip over several devices: the transformer by rows and heads, and the decoder by tiles."""

@@ -1,4 +1,4 @@
-"""The ranks that work on one clip, and the few ways in which their tensors travel."""
+"""This module has the process group of the ranks that work on one clip, and its few collectives."""
 
 import math
 import time
@@ -17,10 +17,13 @@ TRIAL_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
 
 
 class Group:
-    """Everything travels as bytes, since gloo refuses some dtypes. Sizes count elements, and may be unequal or zero."""
+    """Sends tensors between the ranks.
+
+    They travel as bytes, since gloo refuses some dtypes. Sizes count elements, and may be unequal or zero.
+    """
 
     def __init__(self, rank: int, size: int, meeting: Path, device: torch.device) -> None:
-        """The ranks meet through a file, because a TCPStore listens on every interface."""
+        """Joins the other ranks through the file `meeting`, because a TCPStore listens on every interface."""
         self.rank, self.size, self.device = rank, size, device
         self.collectives = self.exchanged_bytes = 0
         on_cuda = device.type == "cuda"
@@ -35,7 +38,7 @@ class Group:
         self.total(0)  # NCCL takes its buffers at the first use, and the plan must know what memory is left
 
     def exchange(self, sent: Tensor, sent_sizes: Sequence[int], received_sizes: Sequence[int]) -> Tensor:
-        """`sent` is flat, and holds a run for each rank. The result holds a run from each."""
+        """Sends each rank its run of the flat tensor `sent`, and returns a run from each."""
         self.exchanged_bytes += (sum(sent_sizes) - sent_sizes[self.rank]) * sent.itemsize
         return self._all_to_all(sent, sent_sizes, received_sizes)
 
@@ -46,7 +49,7 @@ class Group:
         return self._all_to_all(entries.flatten(), [entries.numel(), *nothing[1:]], sizes).view(-1, *entries.shape[1:])
 
     def all_gather(self, entries: Tensor, counts: Sequence[int]) -> Tensor:
-        """Is like `gather`, but every rank gets all the entries."""
+        """Returns all the ranks' entries along axis 0, on every rank."""
         entry = math.prod(entries.shape[1:])
         copies, sizes = entries.flatten().repeat(self.size), [count * entry for count in counts]
         return self._all_to_all(copies, [entries.numel()] * self.size, sizes).view(-1, *entries.shape[1:])

@@ -8,7 +8,7 @@ from mlx_vlm.models.qwen3_vl.language import Qwen3VLDecoderLayer
 from mlx_vlm.models.qwen3_vl.vision import VisionModel
 from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
-from components.backends.mlx.audio_decoder import AudioDecoder
+from components.backends.mlx.audio_vae import AudioDecoder, AudioEncoder, released_audio_shapes
 from components.backends.mlx.modules import released_shapes
 from components.backends.mlx.text_encoder import EMBEDDINGS, LAYERS, VISION_TOWER, text_config, vision_config
 from tests.support.released import PARTS, shard_of
@@ -41,8 +41,12 @@ def test_video_vae():
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
-def test_audio_decoder():
+@pytest.mark.parametrize(
+    ("half", "prefixes"),
+    [(AudioDecoder, ("decoder.", "dec_in_proj.")), (AudioEncoder, ("encoder.", "pre_block.", "mean_proj."))],
+)
+def test_audio_vae(half, prefixes):
     """The audio VAE is one file with no index."""
     config = PARTS["audio_vae"]["config"]
-    theirs = shapes_of(lambda: AutoencoderKLMiniMaxH3Audio.from_config(config), ("decoder.", "dec_in_proj."))
-    assert AudioDecoder(config).released_shapes() == theirs
+    theirs = shapes_of(lambda: AutoencoderKLMiniMaxH3Audio.from_config(config), prefixes)
+    assert released_audio_shapes(half(config)) == theirs

@@ -20,7 +20,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def decoders(backend, file):
-    return backend.tiny_decoder(read_part(file)), TinyVideoDecoder(read_part(file), torch.device("cpu"), half=False)
+    return backend.tiny_decoder(read_part(file)), TinyVideoDecoder(read_part(file), torch.device("cpu"), torch.float32)
 
 
 def latents_of(geometry):
@@ -50,7 +50,8 @@ def test_both_back_ends_match_the_plain_statement_and_each_other(decoders, file,
 
 
 def test_float16_is_within_two_levels(decoders, file):
-    latents, half = latents_of(Geometry(32, 32, 22)), TinyVideoDecoder(read_part(file), torch.device("cpu"), half=True)
+    latents = latents_of(Geometry(32, 32, 22))
+    half = TinyVideoDecoder(read_part(file), torch.device("cpu"), torch.float16)
     assert 0.5 < np.abs(decode(half, latents) - plain_tiny_decode(file, latents)).max() < 2
     names = [decoder.kernels()["decoder"] for decoder in (*decoders, half)]
     assert names == ["tiny, mlx float32", "tiny, torch float32", "tiny, torch float16"]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from components.backends.torch.attention.gathered_rows import PIECE_ROWS, attend_fused, attend_in_pieces
+from components.backends.torch.attention.gathered import PIECE_ROWS, attend_fused, attend_in_pieces
 
 
 @pytest.mark.parametrize("attend", [attend_fused, attend_in_pieces])

@@ -1,4 +1,4 @@
-"""This module loads the video VAE's encoder from mlx-vlm's modules, in float32, and runs it on single frames."""
+"""This module runs the video VAE's encoder on pictures and on chunks of video, from mlx-vlm's modules, in float32."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,17 +20,20 @@ from components.weights.formats.parts import Part
 
 def picture_encoder(part: Part) -> Callable[[Floats], Floats]:
     """Loads the encoder, and returns a function from pictures to their latents' means and log-variances."""
-    return partial(_encode_pictures, load_encoder(part, single_frames=True))
+    vae = _load_encoder(part, single_frames=True)
+    return lambda pictures: np.stack([_encode(vae, picture[:, None])[:, 0] for picture in pictures])
 
 
-def _encode_pictures(vae: MiniMaxH3VideoVAE, pixels: Floats) -> Floats:
-    tiling = Tiling(*(side // PIXELS_PER_LATENT for side in pixels.shape[2:]))
+def video_encoder(part: Part) -> Callable[[Floats], Floats]:
+    """Loads the encoder, and returns a function from a chunk of frames to its latents' means and log-variances."""
+    return partial(_encode, _load_encoder(part, single_frames=False))
 
-    def encode(picture: Floats) -> mx.array:
-        tiles = tiling.cut(mx.array(picture[None, :, None]), PIXELS_PER_LATENT)
-        return tiling.stitch([evaluated(vae.quant_conv(vae.encoder(tile))[0, :, 0]) for tile in tiles], 1)
 
-    return np.stack([np.array(encode(picture)) for picture in pixels])
+def _encode(vae: MiniMaxH3VideoVAE, frames: Floats) -> Floats:
+    """Encodes [3, frames, height, width] pixels, one tile at a time."""
+    tiling = Tiling(*(side // PIXELS_PER_LATENT for side in frames.shape[2:]))
+    tiles = tiling.cut(mx.array(frames[None]), PIXELS_PER_LATENT)
+    return np.array(tiling.stitch([evaluated(vae.quant_conv(vae.encoder(tile))[0]) for tile in tiles], 1))
 
 
 class ConvolutionInPieces:
@@ -61,7 +64,7 @@ class ConvolutionInPieces:
         return mx.moveaxis(joined(map(convolve, chunks.even_chunks(result_frames, frames_at_once)), axis=1), -1, 1)
 
 
-def load_encoder(part: Part, single_frames: bool) -> MiniMaxH3VideoVAE:
+def _load_encoder(part: Part, single_frames: bool) -> MiniMaxH3VideoVAE:
     """Loads the video VAE's encoder.
 
     With `single_frames`, each causal convolution keeps only its last time slice, because it sees only zeros before a
