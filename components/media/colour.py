@@ -12,6 +12,7 @@ ON_WHITE = "has transparent areas, which were composited on white."
 
 _DISPLAY_P3_PRIMARIES = 12  # ITU-T H.273
 _LINEAR_P3_TO_SRGB = np.array([[1.22494, -0.22494, 0.0], [-0.04206, 1.04206, 0.0], [-0.01964, -0.07864, 1.09827]])
+_TABLE_STEPS = 52
 
 # Values of a TIFF's tags.
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
@@ -125,11 +126,11 @@ def _apply_profile(image: Image.Image, profile: bytes) -> Image.Image:
     return transform.apply(image)
 
 
-def _display_p3_table(size: int = 52) -> ImageFilter.Color3DLUT:
+def _display_p3_table() -> ImageFilter.Color3DLUT:
     """Builds the look-up table from Display P3 to sRGB."""
-    levels = np.linspace(0, 1, size)
+    levels = np.linspace(0, 1, _TABLE_STEPS)
     linear = np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
     blue, green, red = np.meshgrid(linear, linear, linear, indexing="ij")
     srgb = (np.stack([red, green, blue], axis=-1) @ _LINEAR_P3_TO_SRGB.T).clip(0, 1)
     encoded = np.where(srgb <= 0.0031308, srgb * 12.92, 1.055 * srgb ** (1 / 2.4) - 0.055)
-    return ImageFilter.Color3DLUT(size, encoded.astype(np.float32))
+    return ImageFilter.Color3DLUT(_TABLE_STEPS, encoded.astype(np.float32))

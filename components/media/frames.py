@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
+from functools import lru_cache
 from itertools import groupby
 from typing import cast
 
@@ -28,7 +29,7 @@ class FrameConverter:
 
     def __init__(self) -> None:
         self._reformatter = VideoReformatter()
-        self._tone_mapper: tuple[tuple[int, int, int, int], ToneMapper] | None = None
+        self._tone_mapper_for = lru_cache(maxsize=1)(ToneMapper)
 
     def __call__(self, frame: av.VideoFrame) -> Image.Image:
         if is_srgb(frame.color_primaries, frame.color_trc):
@@ -39,10 +40,8 @@ class FrameConverter:
         return colours if alpha is None else on_white(colours, alpha)
 
     def _tone_mapped(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
-        kind = (frame.width, frame.height, frame.color_primaries, frame.color_trc)
-        if self._tone_mapper is None or self._tone_mapper[0] != kind:
-            self._tone_mapper = kind, ToneMapper(*kind)
-        return self._tone_mapper[1](cast(NDArray[np.uint16], _as_rgb(frame, "rgb48le", self._reformatter)))
+        tone_mapper = self._tone_mapper_for(frame.width, frame.height, frame.color_primaries, frame.color_trc)
+        return tone_mapper(cast(NDArray[np.uint16], _as_rgb(frame, "rgb48le", self._reformatter)))
 
 
 def transparency_of(frame: av.VideoFrame) -> Image.Image | None:

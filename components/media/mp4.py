@@ -14,7 +14,7 @@ from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTr
 from numpy.typing import NDArray
 
 from components.h3.geometry import FPS
-from components.media.sound import Mix, SampleReader, Sound, samples_in
+from components.media.sound import Mix, SampleReader, Samples, Sound, samples_in
 from components.system.errors import RequestError
 from components.system.files import atomic
 
@@ -49,7 +49,7 @@ def write_mp4(
     """Encodes chunks of RGB frames, each (n, height, width, 3). `chunks` is iterated on the calling thread."""
     with (
         atomic(path) as partial,
-        av.open(_as_url(partial), "w", format="mp4", container_options={"movflags": "+faststart"}) as container,
+        av.open(as_url(partial), "w", format="mp4", container_options={"movflags": "+faststart"}) as container,
     ):
         encoder = _Encoder(container, width, height, sound, quality)
         # The copy lets the producer reuse its buffer while frames wait in the queue.
@@ -95,7 +95,10 @@ class _Encoder:
         codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         codec.thread_type = "FRAME"
-        self._sound_track = _SoundTrack(container, sound) if sound else None
+        self._sound_track = None
+        if sound:
+            self._sound_track = SoundTrack(container, "aac", sound.blocks(), sound.sample_rate)
+            self._sound_track.stream.bit_rate = _AAC_BITS_PER_SECOND
 
     def add_frame(self, pixels: NDArray[np.uint8]) -> None:
         expected = (self._video.height, self._video.width, 3)
@@ -122,23 +125,24 @@ class _Encoder:
             self._sound_track.finish()
 
 
-class _SoundTrack:
-    """Writes the sound in step with the picture, so that a player can start before it has the whole file."""
+class SoundTrack:
+    """Adds a stereo stream to a file, and encodes the blocks of samples into it."""
 
-    def __init__(self, container: OutputContainer, sound: Sound | Mix) -> None:
+    def __init__(self, container: OutputContainer, codec: str, blocks: Iterable[Samples], rate: int) -> None:
+        self.stream = cast(av.AudioStream, container.add_stream(codec, rate=rate, layout="stereo"))
         self._container = container
-        self._rate, self._reader = sound.sample_rate, SampleReader(sound.blocks())
+        self._rate, self._reader = rate, SampleReader(blocks)
         self._samples_written = 0
-        self._stream = container.add_stream("aac", rate=sound.sample_rate, layout="stereo")
-        self._stream.bit_rate = _AAC_BITS_PER_SECOND
 
     def write_until(self, frames: int) -> None:
+        """Keeps the sound in step with the picture, so that a player can start before it has the whole file."""
         self._write(self._reader.take(samples_in(frames, self._rate) - self._samples_written))
 
     def finish(self) -> None:
+        """Writes all the sound that is left."""
         while (rest := self._reader.take(self._rate)).size:
             self._write(rest)
-        self._container.mux(self._stream.encode(None))
+        self._container.mux(self.stream.encode(None))
 
     def _write(self, samples: NDArray[np.float32]) -> None:
         if not samples.size:
@@ -146,7 +150,7 @@ class _SoundTrack:
         block = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format="fltp", layout="stereo")
         block.sample_rate, block.pts = self._rate, self._samples_written
         self._samples_written += block.samples
-        self._container.mux(self._stream.encode(block))
+        self._container.mux(self.stream.encode(block))
 
 
 def _consume_in_background(consume: Callable[[NDArray[np.uint8]], None], frames: Iterable[NDArray[np.uint8]]) -> None:
@@ -173,12 +177,12 @@ def _consume_in_background(consume: Callable[[NDArray[np.uint8]], None], frames:
 @contextmanager
 def _open_clip(path: Path) -> Iterator[InputContainer]:
     try:
-        with av.open(_as_url(path), "r", format="mp4") as container:
+        with av.open(as_url(path), "r", format="mp4") as container:
             yield container
     except av.FFmpegError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}. Render it again.") from error
 
 
-def _as_url(path: Path) -> str:
-    # FFmpeg would take a folder named like "12:30" for a protocol.
+def as_url(path: Path) -> str:
+    """Names a file for FFmpeg, which would take a folder named like "12:30" for a protocol."""
     return f"file:{path}"

@@ -1,4 +1,4 @@
-"""A film's sound, made as long as the picture and safe to encode."""
+"""Resamples and mixes a film's sound, and makes it as long as the picture and safe to encode."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,20 +11,21 @@ from numpy.typing import NDArray
 from components.h3.geometry import FPS
 from components.system.errors import NumericError
 
-_AUDIBLE_CLIPPING = 1e-4  # of the samples
+MODEL_RATE = 32_000
 _AAC_RATES = (7350, 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 64000, 88200, 96000)
-_BLOCK_SECONDS = 5
+_AUDIBLE_CLIPPING = 1e-4  # of the samples
+_BLOCK_SECONDS = 5  # of a stream, resampled at once
+_ZERO_CROSSINGS = 6  # of the resampler's sinc, on each side
+_ROLL_OFF = 0.99  # the resampler's cutoff, as a share of the highest frequency that both rates hold
 
 Samples = NDArray[np.float32]  # (2, n)
-
-MODEL_RATE = 32_000
-_ZERO_CROSSINGS = 6
-_ROLL_OFF = 0.99
 
 
 @dataclass(frozen=True)
 class Sound:
-    samples: NDArray[np.float32]  # (2, n), within [-1, 1]
+    """Holds a whole sound in memory, at a rate that AAC has."""
+
+    samples: Samples  # within [-1, 1]
     sample_rate: int
     warnings: tuple[str, ...]
 
@@ -32,9 +33,33 @@ class Sound:
         return [self.samples]
 
 
+def fit_sound(waveform: NDArray[np.float32], frames: int, sample_rate: int) -> Sound:
+    """Returns the decoder's waveform, cut or padded with silence, and warnings if it is silent or clipped."""
+    if not np.isfinite(waveform).all():
+        raise NumericError(
+            "The decoded sound holds NaN or Inf. Check the audio decoder's weights, or try another seed."
+        )
+    kept = waveform[:, : samples_in(frames, sample_rate)]
+
+    warnings = []
+    if (kept == kept[:, :1]).all():
+        warnings.append("The decoded waveform is constant, so the clip is silent.")
+    # The decoder ends in a clamp, so a sample at full scale is one that was cut off.
+    if (clipped := np.count_nonzero(np.abs(kept) >= 1) / max(kept.size, 1)) >= _AUDIBLE_CLIPPING:
+        warnings.append(
+            f"The sound is clipped: {clipped:.2%} of its samples are at full scale. Likely causes are too few steps, "
+            "a schedule or adapter strength that does not suit the weights, or a prompt that asks for loud sound."
+        )
+    rate = _aac_rate(sample_rate)
+    samples = np.zeros((2, samples_in(frames, rate)), np.float32)
+    kept = resample(kept, sample_rate, rate)[:, : samples.shape[1]]
+    kept.clip(-1, 1, out=samples[:, : kept.shape[1]])
+    return Sound(samples, rate, tuple(warnings))
+
+
 @dataclass(frozen=True)
 class Layer:
-    """A sound that fills the film's frames from `start` up to `stop`, with silence once it has ended."""
+    """Places a sound in the film's frames from `start` up to `stop`, with silence once it has ended."""
 
     start: int
     stop: int
@@ -44,7 +69,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Mix:
-    """Several sounds on a film's clock, read in constant memory. Where they overlap, only the last is heard."""
+    """Plays several sounds on a film's clock, in constant memory. Where they overlap, only the last is heard."""
 
     layers: Sequence[Layer]
     frames: int
@@ -55,8 +80,8 @@ class Mix:
 
     def blocks(self) -> Iterator[Samples]:
         rate = self.sample_rate
-        edges = {0, self.frames, *(min(edge, self.frames) for one in self.layers for edge in (one.start, one.stop))}
-        for start, stop in pairwise(sorted(edges)):
+        edges = {min(edge, self.frames) for layer in self.layers for edge in (layer.start, layer.stop)}
+        for start, stop in pairwise(sorted(edges | {0, self.frames})):
             silence = Layer(start, stop, rate, lambda: [])
             layer = next((layer for layer in reversed(self.layers) if layer.start <= start < layer.stop), silence)
             reader = SampleReader(_at_rate(layer.blocks(), layer.sample_rate, rate))
@@ -84,50 +109,6 @@ class SampleReader:
         return joined[:, :count]
 
 
-def fit_sound(waveform: NDArray[np.float32], frames: int, sample_rate: int) -> Sound:
-    """Returns the decoder's waveform, cut or padded with silence, with a word on what is wrong with it."""
-    if not np.isfinite(waveform).all():
-        raise NumericError(
-            "The decoded sound holds NaN or Inf. Check the audio decoder's weights, or try another seed."
-        )
-    kept = waveform[:, : samples_in(frames, sample_rate)]
-
-    warnings = []
-    if (kept == kept[:, :1]).all():
-        warnings.append("The decoded waveform is constant, so the clip is silent.")
-    # The decoder ends in a clamp, so a sample at full scale is one that was cut off.
-    if (clipped := np.count_nonzero(np.abs(kept) >= 1) / max(kept.size, 1)) >= _AUDIBLE_CLIPPING:
-        warnings.append(
-            f"The sound is clipped: {clipped:.2%} of its samples are at full scale. Likely causes are too few steps, "
-            "a schedule or adapter strength that does not suit the weights, or a prompt that asks for loud sound."
-        )
-    rate = _aac_rate(sample_rate)
-    samples = np.zeros((2, samples_in(frames, rate)), np.float32)
-    kept = resample(kept, sample_rate, rate)[:, : samples.shape[1]]
-    kept.clip(-1, 1, out=samples[:, : kept.shape[1]])
-    return Sound(samples, rate, tuple(warnings))
-
-
-def _aac_rate(sample_rate: int) -> int:
-    """Returns the same rate, or the next higher one that AAC has."""
-    return next((rate for rate in _AAC_RATES if rate >= sample_rate), _AAC_RATES[-1])
-
-
-def _at_rate(blocks: Iterable[Samples], rate: int, new_rate: int) -> Iterator[Samples]:
-    """Resamples a stream. Whole seconds begin on a sample at both rates, so pieces with such margins join exactly."""
-    if rate == new_rate:
-        yield from blocks
-        return
-    reader = SampleReader(blocks)
-    before, current = reader.take(0), reader.take(_BLOCK_SECONDS * rate)
-    while current.size:
-        following = reader.take(_BLOCK_SECONDS * rate)
-        resampled = resample(np.concatenate([before, current, following[:, :rate]], axis=1), rate, new_rate)
-        margin = new_rate if before.size else 0
-        yield resampled[:, margin : margin + _BLOCK_SECONDS * new_rate]
-        before, current = current[:, -rate:], following
-
-
 def samples_in(frames: int, sample_rate: int) -> int:
     """Counts samples, rounded up and in integers: with floats, a whole number of samples can come out one too many."""
     return -(-frames * sample_rate // FPS)
@@ -153,3 +134,23 @@ def resample(samples: NDArray[np.float32], rate: int, new_rate: int = MODEL_RATE
         weights = cutoff * np.sinc(distance) * np.cos(distance * np.pi / (2 * _ZERO_CROSSINGS)) ** 2
         result += weights.astype(np.float32)[phase_of] * padded[:, tap:].take(nearest, axis=1)
     return result
+
+
+def _at_rate(blocks: Iterable[Samples], rate: int, new_rate: int) -> Iterator[Samples]:
+    """Resamples a stream. Whole seconds begin on a sample at both rates, so pieces with such margins join exactly."""
+    if rate == new_rate:
+        yield from blocks
+        return
+    reader = SampleReader(blocks)
+    before, current = reader.take(0), reader.take(_BLOCK_SECONDS * rate)
+    while current.size:
+        following = reader.take(_BLOCK_SECONDS * rate)
+        resampled = resample(np.concatenate([before, current, following[:, :rate]], axis=1), rate, new_rate)
+        margin = new_rate if before.size else 0
+        yield resampled[:, margin : margin + _BLOCK_SECONDS * new_rate]
+        before, current = current[:, -rate:], following
+
+
+def _aac_rate(sample_rate: int) -> int:
+    """Returns the same rate, or the next higher one that AAC has."""
+    return next((rate for rate in _AAC_RATES if rate >= sample_rate), _AAC_RATES[-1])

@@ -6,11 +6,11 @@ from typing import Literal
 
 import av
 import numpy as np
-from av.container import OutputContainer
 from numpy.typing import NDArray
 
 from components.h3.geometry import FPS
-from components.media.sound import SampleReader, Samples
+from components.media.mp4 import SoundTrack, as_url
+from components.media.sound import Samples
 from components.system.files import atomic
 
 _SOUND_CODECS = {"wav": "pcm_f32le", "flac": "flac"}
@@ -18,32 +18,20 @@ _SOUND_CODECS = {"wav": "pcm_f32le", "flac": "flac"}
 
 def write_sound(path: Path, blocks: Iterable[Samples], rate: int, kind: Literal["wav", "flac"]) -> None:
     """Writes a WAV, which gives back exactly these samples, or a much smaller FLAC, which rounds them to 16 bits."""
-    with atomic(path) as partial, av.open(f"file:{partial}", "w", format=kind) as container:
-        _add_sound(container, _SOUND_CODECS[kind], blocks, rate)
+    with atomic(path) as partial, av.open(as_url(partial), "w", format=kind) as container:
+        SoundTrack(container, _SOUND_CODECS[kind], blocks, rate).finish()
 
 
 def write_exact_video(path: Path, frames: NDArray[np.uint8], sound: tuple[Samples, int] | None) -> None:
     """Writes a QuickTime file that gives back exactly these RGB frames, and these samples at their rate."""
-    with atomic(path) as partial, av.open(f"file:{partial}", "w", format="mov") as container:
+    with atomic(path) as partial, av.open(as_url(partial), "w", format="mov") as container:
         stream = container.add_stream("libx264rgb", rate=FPS, options={"qp": "0", "preset": "veryfast"})
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "rgb24"
         if sound and sound[0].size:
-            _add_sound(container, _SOUND_CODECS["wav"], [sound[0]], sound[1])
+            SoundTrack(container, _SOUND_CODECS["wav"], [sound[0]], sound[1]).finish()
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             frame.pts = index
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
-
-
-def _add_sound(container: OutputContainer, codec: str, blocks: Iterable[Samples], rate: int) -> None:
-    stream = container.add_stream(codec, rate=rate, layout="stereo")
-    assert isinstance(stream, av.AudioStream)
-    reader, written = SampleReader(blocks), 0
-    while (samples := reader.take(rate)).size:
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format="fltp", layout="stereo")
-        frame.sample_rate, frame.pts = rate, written
-        written += frame.samples
-        container.mux(stream.encode(frame))
-    container.mux(stream.encode(None))

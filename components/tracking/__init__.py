@@ -1,1 +1,1 @@
-"""Telling the user and the loggers how a job is going."""
+"""Tells the user and the loggers how a job is going."""

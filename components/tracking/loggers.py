@@ -1,4 +1,4 @@
-"""Where a job's measurements go once it has ended. Logging never fails a render."""
+"""Records a job's measurements once it has ended, in its folder or in wandb. Logging never fails a render."""
 
 import importlib.util
 import json

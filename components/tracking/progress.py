@@ -1,4 +1,4 @@
-"""Telling a person or a program, on standard error, how far a run has come."""
+"""Tells a person or a program, on standard error, how far a run has come."""
 
 import io
 import json
@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Literal, TextIO
@@ -129,13 +129,6 @@ class Progress:
         return round(max(0.0, expected_end - time.monotonic()), 1)
 
 
-@contextmanager
-def open_progress(kind: str, *observers: Observer) -> Iterator[Progress]:
-    """Opens the progress of a job that has the display to itself."""
-    with Display(kind).progress("", *observers) as progress:
-        yield progress
-
-
 class ForgivingStream(io.StringIO):
     """Passes each write on at once, and carries on when the reader has gone."""
 
@@ -160,6 +153,12 @@ class ForgivingStream(io.StringIO):
             except OSError:
                 _send_to_null(self._stream)
         return len(text)
+
+
+def _send_to_null(stream: TextIO) -> None:
+    # Python flushes the stream again at exit, and a failure there would replace the exit code with 120.
+    with suppress(OSError), open(os.devnull, "wb") as null:  # noqa: PTH123
+        os.dup2(null.fileno(), stream.fileno())
 
 
 class Display:
@@ -195,6 +194,11 @@ class Display:
         if job:
             fields["job"] = job
         self._stream.write(json.dumps(fields) + "\n")  # one write, so that two jobs' lines cannot mix
+
+
+def open_progress(kind: str, *observers: Observer) -> AbstractContextManager[Progress]:
+    """Opens the progress of a job that has the display to itself."""
+    return Display(kind).progress("", *observers)
 
 
 class _PlainLines:
@@ -259,24 +263,6 @@ class _Bars:
                 self._bar.console.print(f"{task.description:<17} {task.elapsed:6.1f} s", style="dim")
 
 
-def duration(seconds: float) -> str:
-    """Formats a length of time roughly, in seconds, minutes or hours."""
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    if seconds < 6000:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h"
-
-
-def time_in_words(seconds: float) -> str:
-    """Gives a short time in seconds, and one of 100 s or more in minutes or hours."""
-    if seconds >= 100:
-        return duration(seconds)
-    if seconds >= 1:
-        return f"{seconds:.1f} s"
-    return f"{seconds:.3f} s"  # a GPU runs one layer in a few thousandths
-
-
 def _can_redraw(stream: ForgivingStream) -> bool:
     return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
 
@@ -298,7 +284,19 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(" ", text).encode("utf-8", "backslashreplace").decode()
 
 
-def _send_to_null(stream: TextIO) -> None:
-    # Python flushes the stream again at exit, and a failure there would replace the exit code with 120.
-    with suppress(OSError), open(os.devnull, "wb") as null:  # noqa: PTH123
-        os.dup2(null.fileno(), stream.fileno())
+def duration(seconds: float) -> str:
+    """Formats a length of time roughly, in seconds, minutes or hours."""
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def time_in_words(seconds: float) -> str:
+    """Gives a short time in seconds, and one of 100 s or more in minutes or hours."""
+    if seconds >= 100:
+        return duration(seconds)
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds:.3f} s"  # a GPU runs one layer in a few thousandths

@@ -1,4 +1,4 @@
-"""The child process of `wandb_run`. It reads one run as JSON, and if it fails, prints why as its last line."""
+"""Runs as the child process of `wandb_run`. It reads one run as JSON, and if it fails, prints why as its last line."""
 
 import json
 import signal
