@@ -15,8 +15,8 @@ from components.system.run_files import RESULT, VIDEO
 from components.tracking.progress import Progress
 from pipelines.config.request_list import number_in, read_rows
 from pipelines.config.settings import Settings
-from pipelines.drivers.single import measure_scores
 from pipelines.drivers.sweep.driver import sweep_folder
+from pipelines.drivers.sweep.jobs import add_scores
 from pipelines.runs.folder import RunFolder
 from pipelines.runs.record import SCHEMA, Record
 from pipelines.session import Session
@@ -64,7 +64,7 @@ def score_clips(
             if cancel is not None and cancel.is_set():
                 raise Cancelled
             try:
-                _score(job, scores, progress)
+                add_scores(job, scores, progress)
             except RequestError as error:
                 progress.warn(f"Job {job.path.name} was not scored: {error}")
                 unreadable += 1
@@ -81,22 +81,6 @@ def score_clips(
         message = f"{unreadable} of {len(jobs)} clips could not be read, and have no scores."
         record |= {"status": "failed", "error": {"kind": "sweep", "message": message}}
     return record
-
-
-def _score(job: RunFolder, scores: Scores, progress: Progress) -> None:
-    """Adds the scores to the job's record. Those that it has from other scorers stay."""
-    record = job.result()
-    warnings = record.setdefault("warnings", [])
-
-    def warn(message: str) -> None:
-        progress.warn(f"Job {job.path.name}: {message}")
-        if message not in warnings:
-            warnings.append(message)
-
-    measured = measure_scores(scores, job.path / VIDEO, record, warn)
-    record["scores"] = record.get("scores", {}) | measured["scores"]
-    record["score_directions"] = record.get("score_directions", {}) | measured["score_directions"]
-    write_json(job.path / RESULT, record)
 
 
 def _finished_runs(settings: Settings) -> list[RunFolder]:

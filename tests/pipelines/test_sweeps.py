@@ -13,7 +13,9 @@ import pytest
 from components.backends.torch import text_encoder
 from components.backends.torch.backend import TorchBackend
 from components.backends.torch.transformer import Predictor
+from components.scores.basic import Motion
 from components.system.errors import Cancelled, RequestError
+from components.tracking.loggers import LocalLogger
 from components.tracking.progress import Progress
 from components.weights.convert.conversion import Converter
 from pipelines.cli.arguments import parse_arguments
@@ -21,6 +23,7 @@ from pipelines.config.composer import Composer
 from pipelines.config.job_list import list_jobs
 from pipelines.drivers.sweep.defaults import with_sweep_defaults
 from pipelines.drivers.sweep.driver import run_sweep
+from pipelines.drivers.sweep.launchers import Launcher
 from pipelines.runs.log import Log
 from pipelines.session import Session
 from pipelines.stages import denoise
@@ -361,6 +364,32 @@ def test_a_sweep_cancelled_while_it_scores_resumes_with_its_scores_as_one_config
     assert first["seconds"] == rendered["seconds"]
     assert first["scores"].keys() == second["scores"].keys()
     assert (tmp_path / "sweep/0/metrics.jsonl").exists()
+
+
+@pytest.mark.usefixtures("known_prompts")
+def test_a_sweep_resumed_with_more_scorers_adds_their_scores_and_logs_no_job_twice(sweep, tmp_path, monkeypatch):
+    logged = count_calls(monkeypatch, LocalLogger, "log")
+    (rendered,) = sweep(*TINY, "scores=none")["jobs"]
+    sweep(*TINY, "dry_run=true")
+    assert result_of(tmp_path / "sweep/0") == rendered
+
+    (with_fewer,) = sweep(*TINY, "scores.scorers.jitter=null")["jobs"]
+    assert "motion" in with_fewer["scores"] and "jitter" not in with_fewer["scores"]
+    motions = count_calls(monkeypatch, Motion, "of_frames")
+    (with_all,) = sweep(*TINY)["jobs"]
+    (row,) = summary(tmp_path / "sweep")
+    assert with_all["scores"] == with_fewer["scores"] | {"jitter": float(row["scores.jitter"])}
+    assert with_all["seconds"] == rendered["seconds"]
+    assert (len(motions), len(logged)) == (0, 1)
+
+
+@pytest.mark.usefixtures("known_prompts")
+def test_a_launcher_gives_a_finished_job_the_distances_and_scores_that_it_lacks(sweep, monkeypatch):
+    (rendered,) = sweep(*TINY, "scores=none")["jobs"]
+    monkeypatch.setattr(Launcher, "run", lambda launcher, tasks, gpus, while_waiting: [task() for task in tasks])
+    (resumed,) = sweep(*TINY, "reference=true", "hydra/launcher=submitit_local")["jobs"]
+    assert resumed["distances"]["video_latent"] == 0 and "motion" in resumed["scores"]
+    assert resumed["seconds"] == rendered["seconds"]
 
 
 @pytest.mark.usefixtures("known_prompts")

@@ -122,7 +122,7 @@ class SearchJobs:
         return Measurement(record["seconds"]["request"], distance_of(record), slowdown)
 
     def time_pair(self, candidate: Candidate, request: int, turn: int) -> tuple[float, float] | None:
-        """The two take turns at going first. These renders only give times, so they are kept out of the report."""
+        """Times the candidate and the baseline, which take turns at going first. The report leaves these out."""
         race = self.folder / REFERENCES / "races" / _folder_name(candidate)
         seconds = {}
         for runner in (BASELINE, candidate) if turn % 2 else (candidate, BASELINE):
@@ -177,26 +177,26 @@ class SearchJobs:
         record = self._render(job, candidate)
         if record["error"]:
             return record
-        if not was_finished or job.lacks_scores(record) or (exact and "distances" not in record):
+        if was_finished:
+            job.catch_up(self.session, exact, self.progress, self.cancel)
+            record = job.folder.result()
+        else:
             record = follow_up(
                 self.session, job.settings, job.folder, record, exact, self.folder.name, self.progress, self.cancel
             )
-            self.summary.refresh()
+        self.summary.refresh()
         return record
 
     def _render(self, job: SweepJob, candidate: Candidate) -> Record:
         """Renders the job unless it is finished, and returns its record."""
-        session, progress = self.session, self.progress
-        check_job(job, session, self.composer, progress)
+        check_job(job, self.session, self.composer, self.progress)
         record = job.folder.result()
         if not job.folder.is_finished():
-            progress.note(f"Render {len(self.records) + 1} of the search: {label(candidate)}, in {job.name}")
-            record = session.run(job.settings, job.folder.path, progress, self.cancel, "skipped", {"swept": job.swept})
-        if record["error"]:
-            if record["error"]["kind"] == "cancelled":
-                raise Cancelled
-            progress.warn(f"Job {job.name}: {record['error'].get('traceback', '')}{record['error']['message']}")
-            return record
-        self._contents |= record.get("contents", {}).items()
-        require_same_files(self._contents, job.settings)
+            self.progress.note(f"Render {len(self.records) + 1} of the search: {label(candidate)}, in {job.name}")
+            record = job.render(self.session, self.progress, self.cancel)
+        if not record["error"]:
+            self._contents |= record.get("contents", {}).items()
+            require_same_files(self._contents, job.settings)
+        elif record["error"]["kind"] == "cancelled":
+            raise Cancelled
         return record

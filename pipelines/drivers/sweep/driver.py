@@ -16,7 +16,7 @@ from pipelines.config.hydra_keys import SweepPlace
 from pipelines.config.job_list import list_jobs
 from pipelines.config.settings import Settings
 from pipelines.drivers.exact import ExactRun, arithmetic_of
-from pipelines.drivers.single import follow_up, wants_distances
+from pipelines.drivers.single import wants_distances
 from pipelines.drivers.sweep.defaults import with_sweep_defaults
 from pipelines.drivers.sweep.jobs import (
     SweepJob,
@@ -42,7 +42,7 @@ Work = SweepJob | ExactRun
 def run_sweep(
     session: Session, composer: Composer, overrides: Sequence[str], starting: Callable[[Path], None]
 ) -> Record:
-    """`starting` is told the sweep's folder once its first job is about to run."""
+    """Runs the sweep and returns its record. `starting` is told the folder when the first job is about to run."""
     listed = with_sweep_defaults(list_jobs(composer, overrides), composer)
     first = listed[0].settings(composer, SweepPlace())
     folder = sweep_folder(first)
@@ -71,9 +71,7 @@ def run_sweep(
         with kept_current(summary):
             sweep.score_finished_jobs()
             if launcher:
-                waiting = [job for job in jobs if not job.folder.is_finished()]
-                tasks = [partial(run_alone, job.settings, job.swept) for job in waiting]
-                launcher.run(tasks, [gpus_of(job.settings) for job in waiting], summary.refresh)
+                sweep.launch(launcher)
             else:
                 sweep.run()
         session.unload()
@@ -92,6 +90,7 @@ def kept_current(summary: SweepSummary) -> Iterator[None]:
 
 
 def sweep_folder(settings: Settings) -> RunFolder:
+    """Returns the folder for a sweep, and refuses one that holds a single run."""
     folder = RunFolder(settings.folder)
     if folder.holds_work():
         raise RequestError(f"{folder.path} holds a single run. Choose another output_dir for the sweep.")
@@ -112,19 +111,23 @@ def conclude_sweep(settings: Settings, jobs: Sequence[RunFolder], summary: Sweep
 
 
 def run_alone(settings: Settings, swept: dict[str, object], session: Session | None = None) -> None:
-    """Runs one job of a sweep with all that follows it, for a caller that knows nothing of the other jobs."""
+    """Does whatever one job of a sweep still lacks, for a caller that knows nothing of the other jobs."""
     # Making the composer also registers the resolvers, which a launcher's new process lacks.
     composer = Composer(settings.origin.config_dir, settings.origin.search_path)
     job, session = SweepJob(settings, swept), session or Session()
     with open_progress(settings.run.progress) as progress:
-        record = _run(session, job, progress)
+        was_finished = job.folder.is_finished()
+        record = job.folder.result() if was_finished else job.render(session, progress)
         is_measured = record["status"] == "ok" and wants_distances(settings)
         exact = ExactRun.of(settings, composer, settings.folder) if is_measured else None
-        _follow_up(session, job, record, exact, progress)
+        if was_finished:
+            job.catch_up(session, exact, progress)
+        else:
+            job.follow_up(session, record, exact, progress)
 
 
 class _Sweep:
-    """Runs the jobs in this process, or on one worker for each device."""
+    """Runs the jobs in this process, on one worker for each device, or through a launcher."""
 
     def __init__(self, session: Session, jobs: list[SweepJob], summary: SweepSummary) -> None:
         self.session, self.jobs, self.summary = session, jobs, summary
@@ -133,15 +136,18 @@ class _Sweep:
         self.contents = {item for _, record in finished for item in record.get("contents", {}).items()}
         # These are finished, and wait for their exact run.
         self.unmeasured = [job for job, record in finished if job.exact and "distances" not in record]
-        # These were interrupted after their render. A job that never asked for scores is left as it is.
-        asked = [(job, record) for job, record in finished if record["choices"].get("scores", "none") != "none"]
-        self.unscored = [(job, record) for job, record in asked if job.lacks_scores(record)]
 
     def score_finished_jobs(self) -> None:
-        for job, record in self.unscored:
-            if job not in self.unmeasured:  # which is scored along with its distances
-                with open_progress(job.settings.run.progress) as progress:
-                    _follow_up(self.session, job, record, None, progress)
+        with open_progress(self.jobs[0].settings.run.progress) as progress:
+            for job in self.jobs:
+                if job.folder.is_finished() and job not in self.unmeasured:  # Those are scored with their distances.
+                    job.catch_up(self.session, None, progress)
+
+    def launch(self, launcher: Launcher) -> None:
+        jobs = [job for job in self.jobs if not job.folder.is_finished()]
+        jobs += [job for job in self.unmeasured if not job.settings.run.dry_run]
+        tasks = [partial(run_alone, job.settings, job.swept) for job in jobs]
+        launcher.run(tasks, [gpus_of(job.settings) for job in jobs], self.summary.refresh)
 
     def run(self) -> None:
         work, display = self._in_order(), Display(self.jobs[0].settings.run.progress)
@@ -191,7 +197,7 @@ class _Sweep:
         return [item for items in by_weights.values() for item in items]
 
     def _render(self, session: Session, job: SweepJob, progress: Progress, cancel: threading.Event | None) -> None:
-        record = _run(session, job, progress, cancel)
+        record = job.render(session, progress, cancel)
         is_ok = record["status"] == "ok"
         if is_ok:
             with self._lock:
@@ -202,28 +208,15 @@ class _Sweep:
             with self._lock:
                 self.unmeasured.append(job)
         elif not (cancel and cancel.is_set()):
-            _follow_up(session, job, record, None, progress)
+            job.follow_up(session, record, None, progress)
 
     def _measure(self, session: Session, is_ready: Callable[[ExactRun], bool], progress: Progress) -> None:
+        """Measures the finished jobs whose exact run `is_ready` accepts."""
         with self._lock:
             jobs = [job for job in self.unmeasured if job.exact and is_ready(job.exact)]
             self.unmeasured = [job for job in self.unmeasured if job not in jobs]
         for job in jobs:
-            _follow_up(session, job, job.folder.result(), job.exact, progress)
-
-
-def _run(session: Session, job: SweepJob, progress: Progress, cancel: threading.Event | None = None) -> Record:
-    record = session.run(job.settings, job.folder.path, progress, cancel, refused="skipped", facts={"swept": job.swept})
-    error = record["error"]
-    if error and error["kind"] != "cancelled":
-        progress.warn(f"Job {job.name}: {error.get('traceback', '')}{error['message']}")
-    return record
-
-
-def _follow_up(session: Session, job: SweepJob, record: Record, exact: ExactRun | None, progress: Progress) -> None:
-    was_saved = job.folder.result().get("seconds") == record["seconds"]
-    if was_saved and not job.settings.run.dry_run:
-        follow_up(session, job.settings, job.folder, record, exact, job.settings.folder.name, progress)
+            job.follow_up(session, job.folder.result(), job.exact, progress)
 
 
 def _download_for_workers(session: Session, jobs: Sequence[SweepJob], progress: Progress) -> None:

@@ -1,6 +1,7 @@
-"""A sweep's jobs, checked before the first one runs, and put in the order that loads weights least often."""
+"""A sweep's jobs: how they are composed and checked before the first one runs, and how each is rendered and scored."""
 
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,8 +10,10 @@ from pathlib import Path
 from components.cache.entry import cache_key
 from components.cache.store import changed_since
 from components.report.job_list import WAS_FINISHED
+from components.scores.scoring import Scores
 from components.system.errors import H3Error, RequestError
-from components.system.files import format_bytes, free_bytes
+from components.system.files import format_bytes, free_bytes, write_json
+from components.system.run_files import RESULT, VIDEO
 from components.tracking.progress import Progress
 from pipelines.config.composer import Composer
 from pipelines.config.hydra_keys import SweepPlace
@@ -18,7 +21,7 @@ from pipelines.config.job_list import ListedJob
 from pipelines.config.overrides import key_of, readable, without
 from pipelines.config.settings import Settings
 from pipelines.drivers.exact import REFERENCES, ExactRun
-from pipelines.drivers.single import wants_distances
+from pipelines.drivers.single import follow_up, measure_scores, wants_distances
 from pipelines.planning.choices import check_backend
 from pipelines.planning.plan import Plan
 from pipelines.runs.composing import recipe_rows
@@ -41,12 +44,8 @@ class SweepJob:
 
     @property
     def name(self) -> str:
-        """Its folder within the sweep's, which by default is its number."""
+        """Returns its folder within the sweep's, which by default is its number."""
         return os.path.relpath(self.settings.job_folder, self.settings.folder)
-
-    def lacks_scores(self, record: Record) -> bool:
-        """Says whether the finished job is still to be scored, as after an interruption just behind its render."""
-        return bool(self.settings.collaborators["scores"]) and "scores" not in record
 
     def planned_record(self) -> dict[str, object]:
         """Returns the fields of its result.json that are known before it runs."""
@@ -55,6 +54,61 @@ class SweepJob:
         record: dict[str, object] = {"prompt": prompt, "seed": settings.request.seed, "name": settings.run.name}
         record |= {WAS_FINISHED: True} if self.folder.is_finished() else {}
         return record | {"choices": settings.choices, "settings": settings.values}
+
+    def render(self, session: Session, progress: Progress, cancel: threading.Event | None = None) -> Record:
+        """Runs the job and returns its record. A failure is only a warning, since the other jobs go on."""
+        record = session.run(self.settings, self.folder.path, progress, cancel, "skipped", {"swept": self.swept})
+        error = record["error"]
+        if error and error["kind"] != "cancelled":
+            progress.warn(f"Job {self.name}: {error.get('traceback', '')}{error['message']}")
+        return record
+
+    def follow_up(
+        self,
+        session: Session,
+        record: Record,
+        exact: ExactRun | None,
+        progress: Progress,
+        cancel: threading.Event | None = None,
+    ) -> None:
+        """Scores, measures and logs the job, if `record` is the one in its folder."""
+        was_saved = self.folder.result().get("seconds") == record["seconds"]
+        if was_saved and not self.settings.run.dry_run:
+            follow_up(session, self.settings, self.folder, record, exact, self.settings.folder.name, progress, cancel)
+
+    def catch_up(
+        self, session: Session, exact: ExactRun | None, progress: Progress, cancel: threading.Event | None = None
+    ) -> None:
+        """Gives a job that an earlier attempt finished the distances and the scores that it lacks."""
+        record, scores = self.folder.result(), self.settings.collaborators["scores"]
+        earlier_choice = record["choices"].get("scores")  # None in a job of release 0.1, which stays as it was stored
+        was_interrupted = scores and earlier_choice not in (None, "none") and "scores" not in record
+        if was_interrupted or (exact and "distances" not in record):
+            self.follow_up(session, record, exact, progress, cancel)
+        elif scores and earlier_choice and not self.settings.run.dry_run:
+            missing = {name: scorer for name, scorer in scores.active.items() if name not in record.get("scores", {})}
+            if missing:  # The logger has had this job, and does not get it again.
+                progress.stage("score")
+                try:
+                    add_scores(self.folder, Scores(missing), progress)
+                except H3Error as error:
+                    progress.warn(f"Job {self.name} was not scored: {error}")
+
+
+def add_scores(job: RunFolder, scores: Scores, progress: Progress) -> None:
+    """Adds the scores to the job's record. Those that it has from other scorers stay."""
+    record = job.result()
+    warnings = record.setdefault("warnings", [])
+
+    def warn(message: str) -> None:
+        progress.warn(f"Job {job.path.name}: {message}")
+        if message not in warnings:
+            warnings.append(message)
+
+    measured = measure_scores(scores, job.path / VIDEO, record, warn)
+    record["scores"] = record.get("scores", {}) | measured["scores"]
+    record["score_directions"] = record.get("score_directions", {}) | measured["score_directions"]
+    write_json(job.path / RESULT, record)
 
 
 def compose_job(listed: ListedJob, composer: Composer, place: SweepPlace) -> SweepJob:

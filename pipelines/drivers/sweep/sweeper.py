@@ -121,8 +121,7 @@ class _Trials:
                     raise RequestError(f"{error} {_HOW_TO_RESUME}") from error
                 raise
         require_same_files(local.contents, job.settings)
-        if not job.folder.is_finished():
-            run_alone(job.settings, swept_values(chosen), local.session)
+        run_alone(job.settings, swept_values(chosen), local.session)
         local.summary.refresh()
         result = job.folder.result()
         if result.get("status") != "ok":
