@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 import sys
 import time
@@ -238,6 +239,34 @@ def test_optuna_sweeps_a_group_that_a_stage_needs_and_a_key_that_only_one_option
     assert in_process(*words, *search, "hydra.sweeper.sampler.seed=3") == 0
     assert in_process(*words, *search, "hydra.sweeper.sampler.seed=2") == 2
     assert "only if it had a seed" in capfd.readouterr().err
+
+
+def test_optuna_shows_a_swept_prompt_as_it_was_typed_and_resumes_with_more_scorers(words, tmp_path, capfd):
+    prompts = ["it's 100% ${red}", "un chat n°2, ${bleu}"]
+    search = ["-m", "hydra/sweeper=optuna", "hydra/sweeper/sampler=random", "hydra.sweeper.sampler.seed=1"]
+    search += ["hydra.sweeper.n_trials=1", "hydra.sweeper.n_jobs=1", f'prompt="{prompts[0]}","{prompts[1]}"']
+    search += ["output_dir=search", "progress=bar"]
+    results = tmp_path / "search/optimization_results.yaml"
+    assert in_process(*words, *search, "scores=none", "optimized_metric=seconds.request") == 0
+    prompt = result_of(tmp_path / "search/0")["prompt"]
+    assert prompt in prompts
+    assert yaml.safe_load(results.read_text())["best_params"] == {"prompt": prompt}
+    assert f"Job 0: prompt={prompt}" in capfd.readouterr().err
+
+    two_aims = ["optimized_metric=[seconds.request,scores.jitter]", "hydra.sweeper.direction=[minimize,minimize]"]
+    assert in_process(*words, *search, *two_aims) == 0
+    (solution,) = yaml.safe_load(results.read_text())["solutions"]
+    assert solution["params"] == {"prompt": prompt}
+    assert solution["values"][1] == result_of(tmp_path / "search/0")["scores"]["jitter"]
+
+
+def test_optuna_runs_its_jobs_through_a_launcher(words, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    search = ["-m", "hydra/sweeper=optuna", "hydra/launcher=submitit_local", "hydra.sweeper.n_trials=1"]
+    search += ["hydra.sweeper.n_jobs=1", 'prompt="a ${cat}","a ${dog}"', "optimized_metric=seconds.request"]
+    assert in_process(*words, *search, "output_dir=search") == 0
+    best = yaml.safe_load((tmp_path / "search/optimization_results.yaml").read_text())
+    assert best["best_params"] == {"prompt": result_of(tmp_path / "search/0")["prompt"]}
 
 
 def test_the_way_to_resume_replaces_a_folder_that_was_named_by_hydras_key(tmp_path):
