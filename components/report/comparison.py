@@ -66,6 +66,7 @@ class Comparison:
 
     @cached_property
     def timed(self) -> Cohort[Request]:
+        """Returns the configurations that can be ranked by time, with the requests on which they all were timed."""
         return largest_cohort({one: one.by_request(TIME).index for one in self.measured})
 
     @cached_property
@@ -85,17 +86,17 @@ class Comparison:
 
     @cached_property
     def families(self) -> list[Family]:
-        rest = {configuration: _by_exact_run(configuration) for configuration in self.measured}
-        sharers = Counter(run for runs in rest.values() for run in runs)
-        rest = {member: runs for member, runs in rest.items() if any(sharers[run] > 1 for run in runs)}
+        runs_of = {configuration: _by_exact_run(configuration) for configuration in self.measured}
+        uses = Counter(run for runs in runs_of.values() for run in runs)
+        remaining = {member: runs for member, runs in runs_of.items() if any(uses[run] > 1 for run in runs)}
         families: list[Family] = []
-        while rest:
-            first = next(iter(rest))
-            kin = {member: runs for member, runs in rest.items() if not runs.keys().isdisjoint(rest[first])}
-            if (cohort := largest_cohort(kin)).members:
-                families.append(Family(len(families) + 1, len(cohort.cases), _standings(cohort, kin)))
+        while remaining:
+            first = next(iter(remaining))
+            related = {member: runs for member, runs in remaining.items() if runs.keys() & remaining[first].keys()}
+            if (cohort := largest_cohort(related)).members:
+                families.append(Family(len(families) + 1, len(cohort.cases), _standings(cohort, related)))
             for member in cohort.members or [first]:
-                del rest[member]
+                del remaining[member]
         return families
 
     @cached_property
@@ -104,6 +105,7 @@ class Comparison:
 
     @cached_property
     def front(self) -> set[Configuration]:
+        """Returns the configurations on the Pareto front of their family."""
         return {one.configuration for family in self.families for one in family.standings if one.is_on_front}
 
     def against_baseline(self, key: str) -> dict[Configuration, tuple[float, int]]:

@@ -1,10 +1,11 @@
-"""Jobs that differ only in their request, taken together."""
+"""A configuration is the jobs of a sweep that differ only in their request."""
 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -26,8 +27,7 @@ REQUEST_PARTS = ("prompt", *MEDIA_KEYS, "seed")
 TIME = "compared_seconds"  # A request's time, as it counts in a comparison.
 
 
-@dataclass(frozen=True)
-class Spread:
+class Spread(NamedTuple):
     median: float
     low: float
     high: float
@@ -47,10 +47,6 @@ class Configuration:
     @property
     def unfinished(self) -> Counter[str]:
         return Counter(job.status for job in self.jobs if job.status != "ok")
-
-    @property
-    def cached_prompts(self) -> int:
-        return sum(job.found_prompt_encoded for job in self.finished)
 
     @cached_property
     def requests(self) -> dict[Request, list[JobRow]]:
@@ -120,6 +116,7 @@ def paired(first: Configuration, second: Configuration, key: str) -> tuple[pd.Se
 
 
 def configuration_keys(jobs: Sequence[JobRow]) -> list[str]:
+    """Lists the keys that tell the jobs' configurations apart, with the most prominent first."""
     keys = [key for key in differing([job.options for job in jobs]) if configures(key)]
     return by_prominence([key for key in keys if not _differs_only_by_release(key, jobs)], jobs)
 

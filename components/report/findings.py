@@ -111,6 +111,7 @@ def blind_spots(comparison: Comparison) -> str:
 
 
 def cautions(comparison: Comparison) -> Iterator[str]:
+    """Yields a sentence for each thing that makes the comparison less than fair."""
     cohort, total = comparison.timed, len(comparison.jobs)
     if waiting := sum(job.status == "waiting" for job in comparison.jobs):
         yield f"{waiting} of {total} jobs had not run when this was written, so the figures may change."

@@ -64,7 +64,8 @@ def command_of(job: JobRow) -> str:
     words += [word for word in job.texts("overrides") if word.lstrip("+").startswith("hydra.searchpath=")]
     if job.text("choices.rewrite") not in ("", "none", "template"):
         # A chat model would write another prompt. A replay uses the one that the job got.
-        return shlex.join(["h3run", *words, f"replay={without_home({'folder': str(job.folder.resolve())})['folder']}"])
+        replay = without_home({"override": f"replay={job.folder.resolve()}"})["override"]
+        return shlex.join(["h3run", *words, replay])
     words += [_retyped(word, job) for word in job.texts("overrides") if _group_of(word) not in _NOT_IN_A_COMMAND]
     return shlex.join(["h3run", *words])
 

@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from components.system.errors import RequestError
-from components.system.files import PARTIAL_SUFFIX, read_json
+from components.system.files import PARTIAL_SUFFIX, read_json, write_json
+from components.system.run_files import RESULT, VIDEO
 
 SCHEMA = 1
 STATUSES = ("ok", "failed", "skipped", "planned")
+JOB_LIST = "sweep.json"  # It lists the jobs with their settings, so that a job without a result keeps its place.
+WAS_FINISHED = "was_finished"  # marks a job in that list which a resumed sweep found finished
 
 SUMS_OF_STAGES = ("request", "total")  # the keys under `seconds` that are not stages
 SPEED = "seconds.request"
@@ -27,6 +30,8 @@ MEASURED_SECTIONS = ("seconds", "peak_memory_bytes", "scores", "metrics", "dista
 
 @dataclass
 class JobRow:
+    """One job of a sweep, as its folder shows it."""
+
     name: str  # the path of its folder, relative to the sweep's
     folder: Path
     status: str  # one of STATUSES, or "waiting"
@@ -38,7 +43,7 @@ class JobRow:
     @cached_property
     def clip(self) -> str | None:
         """Returns the clip's path relative to the sweep. The recorded path goes stale when the sweep is moved."""
-        return f"{self.name}/video.mp4" if (self.folder / "video.mp4").is_file() else None
+        return f"{self.name}/{VIDEO}" if (self.folder / VIDEO).is_file() else None
 
     @property
     def size(self) -> str:
@@ -68,6 +73,7 @@ class JobRow:
         return {key: value for key in keys if (value := self.number(key)) is not None}
 
     def number(self, key: str) -> float | None:
+        """Returns the field if it is a finite number."""
         value = self.fields.get(key)
         return value if isinstance(value, (int, float)) and math.isfinite(value) else None
 
@@ -115,6 +121,25 @@ def as_text(value: object) -> str:
     return str(value).lower() if isinstance(value, (int, float)) else json.dumps(value, ensure_ascii=False)
 
 
+def write_job_list(sweep_dir: Path, records: Mapping[str, Mapping[str, Any]]) -> None:
+    """Saves what is known of each job before it runs, under the job's name. What all jobs share is saved once."""
+    jobs = {name: flatten(record) for name, record in records.items()}
+    first = next(iter(jobs.values()))
+    shared = {key: value for key, value in first.items() if all(job.get(key) == value for job in jobs.values())}
+    differing = {name: {key: job[key] for key in job if key not in shared} for name, job in jobs.items()}
+    write_json(sweep_dir / JOB_LIST, {"h3run_sweep": 1, "shared": shared, "jobs": differing})
+
+
+def read_job_list(sweep_dir: Path) -> dict[str, dict[str, Any]]:
+    """Returns each job's fields by the job's name. A folder of runs that is no sweep has none."""
+    try:
+        saved = read_json(sweep_dir / JOB_LIST)
+        jobs = {name: saved["shared"] | fields for name, fields in saved["jobs"].items()}
+    except (RequestError, KeyError, TypeError, AttributeError):
+        return {}
+    return {name: fields for name, fields in jobs.items() if not Path(name).is_absolute()}
+
+
 def find_jobs(sweep_dir: Path) -> list[Path]:
     """Lists the job folders at any depth under `sweep_dir`, sorted by name with numbers in numeric order."""
     try:
@@ -136,7 +161,7 @@ def _runs_in(folder: Path) -> Iterator[Path]:
         path = Path(parent)
         if path.name.endswith(PARTIAL_SUFFIX):
             subfolders.clear()
-        elif "result.json" in files or (".hydra" in subfolders and "multirun.yaml" not in files):
+        elif RESULT in files or (".hydra" in subfolders and "multirun.yaml" not in files):
             subfolders.clear()
             yield path
         elif path.name == "references":
@@ -158,7 +183,7 @@ def read_job(name: str, folder: Path, running: bool, earlier: JobRow | None, pla
         return JobRow(name, folder, "failed", reason, without_home(planned))
 
     try:
-        stat = (folder / "result.json").stat()
+        stat = (folder / RESULT).stat()
     except OSError:
         if running:
             return JobRow(name, folder, "waiting", fields=without_home(planned))
@@ -167,7 +192,7 @@ def read_job(name: str, folder: Path, running: bool, earlier: JobRow | None, pla
     if earlier and earlier.stamp == stamp:
         return earlier
     try:
-        fields = without_home(flatten(read_json(folder / "result.json")))
+        fields = without_home(flatten(read_json(folder / RESULT)))
     except RequestError:
         return failed("Its result.json is damaged or unreadable. Run the job again.")
     schema, status = fields.get("schema"), fields.get("status")
@@ -186,14 +211,14 @@ def without_home(fields: Mapping[str, Any]) -> dict[str, Any]:
         homes.insert(0, re.escape(our_home))
     pattern = re.compile(rf"(?<![\w.~/-])(?:{'|'.join(homes)})(?![\w-])")
 
-    def hidden(value: Any) -> Any:
+    def shortened(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: hidden(item) for key, item in value.items()}
+            return {key: shortened(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [hidden(item) for item in value]
+            return [shortened(item) for item in value]
         return pattern.sub("~", value) if isinstance(value, str) else value
 
-    return {key: hidden(value) for key, value in fields.items()}
+    return {key: shortened(value) for key, value in fields.items()}
 
 
 def flatten(record: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -27,7 +27,7 @@ def short_name(key: str) -> str:
 
 
 def configures(key: str) -> bool:
-    """Whether a key belongs to the configuration, and not to the request or the circumstances."""
+    """Says whether a key belongs to the configuration, and not to the request or the circumstances."""
     root = short_name(key).partition(".")[0]
     return root not in _REQUEST_KEYS and root not in _CIRCUMSTANCES
 
@@ -80,11 +80,15 @@ def tell_apart(jobs: Sequence[JobRow], keys: Sequence[str], names: Sequence[str]
 
 
 def made_distinct(labels: Sequence[str], jobs: Sequence[JobRow]) -> list[str]:
+    """Adds the job's name to each label that is not the only one of its kind, and uses it for an empty one."""
     counts = Counter(labels)
-    return [
-        f"job {job.name}" if not label else label if counts[label] == 1 else f"{label} (job {job.name})"
-        for label, job in zip(labels, jobs, strict=True)
-    ]
+    distinct = []
+    for label, job in zip(labels, jobs, strict=True):
+        if not label:
+            distinct.append(f"job {job.name}")
+        else:
+            distinct.append(label if counts[label] == 1 else f"{label} (job {job.name})")
+    return distinct
 
 
 def label_part(key: str, value: str) -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
 from components.report import charts, findings
 from components.report.comparison import Comparison
 from components.report.configurations import TIME, Configuration
@@ -14,6 +16,7 @@ from components.report.grid import clip_grid, link
 from components.report.jobs import DISTANCE, MEMORY, SPEED, JobRow, keys_in
 from components.report.labels import configures, differing, short_name, shorten
 from components.system.files import format_bytes, write_text
+from components.system.run_files import RESULT, VIDEO
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,6 @@ _DETAILS = (
 
 
 def write_report(sweep_dir: Path, comparison: Comparison) -> Path:
-    # Imported here, since only a sweep needs it and refusals should be quick.
-    from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -115,7 +115,7 @@ def _circumstances(comparison: Comparison) -> dict[str, str]:
     sized = [job for job in jobs if job.number("width") and job.number("height") and job.number("frames")]
     requests = {request for one in comparison.measured for request in one.requests}
     # The clip tells when a job ran. Its result.json is written again whenever it is scored.
-    files = [job.folder / ("video.mp4" if job.clip else "result.json") for job in jobs if job.stamp]
+    files = [job.folder / (VIDEO if job.clip else RESULT) for job in jobs if job.stamp]
     days = sorted({date.fromtimestamp(file.stat().st_mtime).isoformat() for file in files if file.exists()})
     facts = {
         "Device": [job.text("device") for job in jobs],

@@ -8,16 +8,17 @@ import pandas as pd
 
 from components.report.comparison import Comparison
 from components.report.configurations import TIME
-from components.report.job_list import WAS_FINISHED, read_job_list
 from components.report.jobs import (
     MEASURED_SECTIONS,
     MEMORY,
     REFERENCE,
     SPEED,
+    WAS_FINISHED,
     JobRow,
     find_jobs,
     keys_in,
     read_job,
+    read_job_list,
     without_home,
 )
 from components.report.labels import configures, differing, label_jobs
@@ -31,24 +32,8 @@ Row = dict[str, object]
 _JOB_HEADING = ["job", "label", "status", "error", "prompt"]
 _CONFIGURATION_HEADING = ["configuration", "jobs", "finished", "baseline"]
 _REQUEST_COLUMNS = ("prompt", "seed", "width", "height", "frames", "steps")
-_HEADLINE_COLUMNS = (
-    SPEED,
-    "seconds.total",
-    "forwards_per_second",
-    "peak_memory_bytes.device",
-    "peak_memory_bytes.host",
-)
-_DETAIL_SECTIONS = (
-    "seconds",
-    "repeats",
-    "peak_memory_bytes",
-    "scores",
-    "metrics",
-    "distances",
-    "keyframe_psnr",
-    "kernels",
-    "resolved",
-)
+_HEADLINE_COLUMNS = (SPEED, "seconds.total", "forwards_per_second", *MEMORY.values())
+_DETAIL_SECTIONS = ("seconds", "repeats", *MEASURED_SECTIONS, "kernels", "resolved")  # A column's first place counts.
 _DETAIL_COLUMNS = ("exact_share", "weight_cache.hit", "prompt_cache.hit", "skipped_steps", "name")
 _FORMULA_START = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # also the full-width signs
 
@@ -69,8 +54,8 @@ def load_jobs(
         job = read_job(name, folder, running, already_read.get(folder), planned)
         if planned.get(WAS_FINISHED) and job is not already_read.get(folder):
             # It may have recorded the same model under another path, or come from a release with fewer keys.
-            options = {key: planned[key] for key in planned if key.startswith(("choices.", "settings."))}
-            job.fields = {**job.fields, **without_home({key: options[key] for key in filter(configures, options)})}
+            keys = [key for key in planned if key.startswith(("choices.", "settings.")) and configures(key)]
+            job.fields = {**job.fields, **without_home({key: planned[key] for key in keys})}
         jobs.append(job)
     for job, label in zip(jobs, label_jobs(jobs), strict=True):
         job.label = label
@@ -116,7 +101,7 @@ def _job_rows(comparison: Comparison) -> list[Row]:
     for job in jobs:
         one = comparison.configuration_of.get(job.name)
         row: Row = {"job": job.name, "label": job.label, "status": job.status, "error": job.reason}
-        row |= {key: job.text(key) if job.number(key) is None else job.number(key) for key in keys}
+        row |= {key: _number_or(job, key, job.text(key)) for key in keys}
         row |= {"pareto": job.status == "ok" and one in comparison.front, "warnings": "\n".join(job.texts("warnings"))}
         rows.append(row | {"video": job.clip, "configuration": one.label if one else None})
     return rows
@@ -139,19 +124,19 @@ def _configuration_rows(comparison: Comparison) -> list[Row]:
         row |= {f"votes.{part}": getattr(tally, part, None) for part in ("wins", "losses", "same", "probability")}
         row |= {f"{place}_memory_ratio": ratios[one][0] if one in ratios else None for place, ratios in memory.items()}
         row |= {"family": family and family.number, "pareto": one in comparison.front}
-        row["prompt_cache.hits"] = one.cached_prompts
+        row["prompt_cache.hits"] = sum(job.found_prompt_encoded for job in one.finished)
         for key in measures:
-            spread = one.spread(key)
-            values = (spread.median, spread.low, spread.high) if spread else (None, None, None)
-            row |= {f"{key}.{part}": value for part, value in zip(("median", "min", "max"), values, strict=True)}
-        rows.append(row | {key: _setting(one.jobs[0], key) for key in comparison.keys})
+            median, low, high = one.spread(key) or (None, None, None)
+            row |= {f"{key}.median": median, f"{key}.min": low, f"{key}.max": high}
+        job = one.jobs[0]
+        rows.append(row | {key: _number_or(job, key, job.options.get(key)) for key in comparison.keys})
     return rows
 
 
-def _setting(job: JobRow, key: str) -> object:
-    """Returns a setting as a number where it is one, so that a negative one is not taken for a formula."""
+def _number_or(job: JobRow, key: str, text: str | None) -> object:
+    """Returns a field as a number where it is one, so that a negative one is not taken for a formula."""
     number = job.number(key)
-    return job.options.get(key) if number is None else number
+    return text if number is None else number
 
 
 def _write_rows(path: Path, rows: Sequence[Row], first_columns: Sequence[str]) -> Path:

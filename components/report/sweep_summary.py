@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from components.report.job_list import JOB_LIST, write_job_list
-from components.report.jobs import JobRow, flatten, without_home
+from components.report.jobs import JOB_LIST, JobRow, flatten, without_home, write_job_list
 from components.system.errors import RequestError
 
 if TYPE_CHECKING:
@@ -53,7 +52,7 @@ class SweepSummary:
             Comparison(jobs, self._baseline)
 
     def start(self, planned: Mapping[str, Mapping[str, Any]]) -> None:
-        """Lists the jobs and writes the files. So the libraries weigh on the first job's memory as on the others'."""
+        """Lists the jobs and writes the files, so that the first job's peak memory includes pandas too."""
         if self._may_write:
             write_job_list(self._folder, planned)
         self.update()
@@ -71,10 +70,10 @@ class SweepSummary:
 
     def finish(self, show: bool) -> tuple[Path, Path]:
         """Writes the files for the last time, and returns the paths of summary.csv and of the report."""
-        from components.report.table import print_table
-
         comparison = self._write(running=False)
         if show:
+            from components.report.table import print_table
+
             print_table(comparison)
         return self._folder / "summary.csv", self._folder / "report.html"
 

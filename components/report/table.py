@@ -4,6 +4,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 from components.report.comparison import Comparison
 from components.report.configurations import TIME, Configuration
 from components.report.findings import blind_spots, cautions, conclusion, verdict_detail
@@ -17,12 +22,6 @@ _LEAST_LABEL_WIDTH = 16
 
 
 def print_table(comparison: Comparison) -> None:
-    # Imported here, since only the end of a sweep needs it and refusals should be quick.
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     is_shorter = any(len(configuration.jobs) > 1 for configuration in comparison.configurations)
     rows = _by_configuration(comparison) if is_shorter else _by_job(comparison)
     console = Console(file=ForgivingStream(sys.stdout), markup=False, emoji=False, highlight=False)
@@ -50,12 +49,12 @@ def print_table(comparison: Comparison) -> None:
         ]
         for sentence in (*cautions(comparison), *details, blind_spots(comparison), conclusion(comparison)):
             console.print(printable(sentence))
-    alike = defaultdict(list)
+    names_by_reason = defaultdict(list)
     for job in comparison.jobs:
         if job.reason:
-            alike[f"{job.status}: {job.reason}"].append(job.name)
-    for fate, names in alike.items():
-        console.print(printable(f"Job{'s' if len(names) > 1 else ''} {', '.join(names)} {fate}"), soft_wrap=True)
+            names_by_reason[f"{job.status}: {job.reason}"].append(job.name)
+    for reason, names in names_by_reason.items():
+        console.print(printable(f"Job{'s' if len(names) > 1 else ''} {', '.join(names)} {reason}"), soft_wrap=True)
 
 
 def _filled(rows: Sequence[dict[str, str]]) -> list[str]:

@@ -129,7 +129,7 @@ class Lead:
         return seconds.sum(axis=1).reindex(self.times[0].index)
 
     def _probability(self, slowdown: pd.Series | float) -> float:
-        """`slowdown` is how much slower the machine was for the second. A tie counts against the lead."""
+        """Returns the lead's p-value if the machine was `slowdown` times slower for the second. A tie is a loss."""
         first, second = self.times
         wins = int((first * slowdown < second).sum())
         by_requests = sign_test(wins, self.count) if 2 * wins > self.count else 1.0

@@ -65,6 +65,7 @@ def score_directions(jobs: Sequence[JobRow]) -> dict[str, str]:
 
 
 def judge(one: Configuration, baseline: Configuration, directions: Mapping[str, str], votes: Tally | None) -> Verdict:
+    """Returns the verdict on a configuration. One worse score, or a clearly lost vote, makes it worse."""
     if one is baseline:
         return Verdict("baseline")
     names = [name for name in directions if baseline.spread(f"scores.{name}")]

@@ -35,7 +35,7 @@ class Frame:
 
     @cached_property
     def luma(self) -> NDArray[np.uint8]:
-        """The brightness of each pixel, from 0 to 255."""
+        """Returns the brightness of each pixel, from 0 to 255."""
         # FFmpeg's grey is BT.601. Naming that for the source too keeps the luma that the file has.
         grey = self._reformatter.reformat(
             self._decoded,
@@ -48,7 +48,7 @@ class Frame:
 
     @cached_property
     def normalized(self) -> NDArray[np.float32]:
-        """The luma less its mean, over its standard deviation, so that neither exposure nor contrast counts."""
+        """Returns the luma less its mean, over its standard deviation, so that exposure and contrast do not count."""
         values = self.luma.astype(np.float32)
         values -= values.mean()
         values /= max(float(np.sqrt(np.square(values).mean())), _LEAST_DEVIATION)
@@ -77,7 +77,7 @@ class Clip:
 
     @cached_property
     def size(self) -> tuple[int, int]:
-        """The width and the height."""
+        """Returns the width and the height."""
         with open_container(self.path) as container:
             picture = self._picture_of(container)
             return picture.width, picture.height
@@ -89,7 +89,7 @@ class Clip:
 
     @cached_property
     def cuts(self) -> frozenset[int]:
-        """The frames that follow a cut.
+        """Returns the frames that follow a cut.
 
         The model keeps the prompt's times only roughly, so each is moved to the largest change of picture near it.
         """
@@ -108,7 +108,7 @@ class Clip:
 
     @cached_property
     def sound(self) -> tuple[NDArray[np.float32], int] | None:
-        """The samples, as (channels, n), and their rate. It is None for a clip that has no sound track."""
+        """Returns the samples, as (channels, n), and their rate, or None for a clip that has no sound track."""
         with open_container(self.path) as container:
             if not container.streams.audio:
                 return None

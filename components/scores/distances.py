@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from components.media.mp4 import read_frames, read_sound
 from components.system.errors import RequestError
+from components.system.run_files import LATENTS, VIDEO
 
 MAX_PSNR_DB = 100.0
 
@@ -22,7 +23,7 @@ _SPECTRUM_FLOOR = 1e-5  # 100 dB below a full-scale sine, so that inaudible bins
 
 
 def compare_runs(folder: Path, reference: Path) -> dict[str, float]:
-    clip, reference_clip = folder / "video.mp4", reference / "video.mp4"
+    clip, reference_clip = folder / VIDEO, reference / VIDEO
     squared_errors, similarities = [], []
     for frame, exact in zip_longest(read_frames(clip), read_frames(reference_clip)):
         if frame is None or exact is None or frame.shape != exact.shape:
@@ -48,12 +49,12 @@ def compare_runs(folder: Path, reference: Path) -> dict[str, float]:
 
 
 def psnr(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> float:
-    """In decibels, capped so that identical pictures give a number that JSON can hold."""
+    """Returns the PSNR in decibels, capped so that identical pictures give a number that JSON can hold."""
     return _decibels(_mean_squared_error(a, b))
 
 
 def ssim(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> float:
-    """Wang et al. (2004) on the luma of two RGB pictures, averaged over the windows that lie wholly inside."""
+    """Returns the SSIM (Wang et al., 2004) of two RGB pictures' luma, over the windows that lie wholly inside."""
     x, y = a.astype(np.float32) @ _BT709_LUMA, b.astype(np.float32) @ _BT709_LUMA
     mean_x, mean_y = _window_means(x), _window_means(y)
     mean_product, mean_squares = mean_x * mean_y, mean_x**2 + mean_y**2
@@ -65,7 +66,7 @@ def ssim(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> float:
 
 
 def log_spectral_distance(a: NDArray[np.float32], b: NDArray[np.float32]) -> float:
-    """The RMS over frequency of the level difference in decibels, averaged over time and channels."""
+    """Returns the RMS over frequency of the level difference in decibels, averaged over time and channels."""
     difference = _spectrogram_db(a) - _spectrogram_db(b)
     return float(np.sqrt(np.mean(difference**2, axis=-1)).mean())
 
@@ -101,7 +102,7 @@ def _relative_l2(values: NDArray[np.float64], exact: NDArray[np.float64]) -> flo
 
 
 def _read_latent(folder: Path, stream: str) -> NDArray[np.float64]:
-    path = folder / "latents.safetensors"
+    path = folder / LATENTS
     try:
         with safe_open(path, framework="numpy") as file:
             return np.asarray(file.get_tensor(stream), np.float64)

@@ -73,7 +73,7 @@ def _name(rank: int, gpu: int, size: int, on_cuda: bool) -> str:
 
 
 def stop(processes: Sequence[Process], folder: Path) -> None:
-    """A rank whose connection closes removes its partial files and leaves. One that does not is killed."""
+    """Closes the connections, so that each worker removes its partial files and leaves. Kills those that do not."""
     for process in processes:
         process.connection.close()
     with suppress(subprocess.TimeoutExpired):

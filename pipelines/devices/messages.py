@@ -41,13 +41,17 @@ class Pulse:
 
 
 @dataclass(frozen=True)
-class Said:
+class Reported:
+    """A worker's progress event, with its log at that moment."""
+
     event: Event
     log: LogState
 
 
 @dataclass(frozen=True)
 class Ended:
+    """The outcome of a worker's start, or of a call."""
+
     log: LogState | None
     value: object = None
     error: BaseException | None = None

@@ -20,7 +20,7 @@ def stall_seconds() -> int:
 
 @dataclass
 class Stalls:
-    """It counts beats and not the clock's seconds, so a machine that slept or a parent that was stopped is no stall."""
+    """Finds a stalled rank. It counts beats and not the clock, so a sleeping machine or stopped parent is no stall."""
 
     limit: int
     silent: dict[int, int] = field(default_factory=dict)  # for each rank that owes an answer, the beats since its ping

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from components.system.errors import Cancelled, H3Error, RequestError, is_out_of_memory
 from components.system.files import discard_partial_files
 from components.tracking.progress import Event, Progress
-from pipelines.devices.messages import Call, Ended, Place, Pulse, Said
+from pipelines.devices.messages import Call, Ended, Place, Pulse, Reported
 from pipelines.runs.log import Log
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Worker:
         self.place: Place = parent.recv()
         self.calls: SimpleQueue[Call] = SimpleQueue()
         self.cancel = threading.Event()
-        self.log = Log(self.place.folder, Progress(self._say), self.cancel)
+        self.log = Log(self.place.folder, Progress(self._report), self.cancel)
         self.call: Call | None = None
         self.ranks: SeveralRanks | None = None
         self.events, self.is_working = 0, True
@@ -105,12 +105,12 @@ class Worker:
         shutil.rmtree(self.place.folder, ignore_errors=True)
         os._exit(0)
 
-    def _say(self, event: Event) -> None:
+    def _report(self, event: Event) -> None:
         if event.event != "heartbeat":
             self.events += 1
-            self._send(Said(event, self.log.state))
+            self._send(Reported(event, self.log.state))
 
-    def _send(self, message: Said | Ended | Pulse) -> None:
+    def _send(self, message: Reported | Ended | Pulse) -> None:
         with self.sending, suppress(OSError):  # the listener ends the process
             self.parent.send(message)
 

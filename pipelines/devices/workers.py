@@ -14,7 +14,7 @@ from typing import NoReturn, TypeVar, cast
 from components.backends.hardware import Device
 from components.system.errors import Cancelled, H3Error, NumericError, ResourceError
 from pipelines.devices.launch import launch, stop
-from pipelines.devices.messages import Call, Ended, Pulse, Said, Signal
+from pipelines.devices.messages import Call, Ended, Pulse, Reported, Signal
 from pipelines.devices.stalls import SETTING, Stalls, stall_seconds
 from pipelines.runs.log import Log, LogState
 
@@ -86,7 +86,7 @@ class Workers:
             raise Cancelled
         return [ended[rank].value for rank in range(len(self.gpus))]
 
-    def _messages(self, log: Log, meanwhile: Callable[[], None]) -> Iterator[tuple[int, Said | Ended]]:
+    def _messages(self, log: Log, meanwhile: Callable[[], None]) -> Iterator[tuple[int, Reported | Ended]]:
         connections, beat_at = [process.connection for process in self._processes], 0.0
         self._stalls.unchanged = 0
         while True:

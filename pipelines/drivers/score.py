@@ -58,7 +58,7 @@ def score_clips(
     unreadable = 0
     with RunFolder(folder).claim():
         for clip in clips:
-            _take_in(clip)
+            _copy_into_job(clip)
         progress.stage("score")
         for done, job in enumerate(jobs, 1):
             if cancel is not None and cancel.is_set():
@@ -139,7 +139,7 @@ def _read_list(path: Path, settings: Settings) -> list[_ListedClip]:
 
 
 def _require_no_other_jobs(folder: RunFolder, clips: list[_ListedClip]) -> None:
-    """A list may be scored again, or grow. Anything else in the folder would be overwritten or join the report."""
+    """Refuses jobs that are not in the list, which would be overwritten or join the report. A list may grow."""
     sources = {clip.folder.path: str(clip.video) for clip in clips}
     for path in find_jobs(folder.path) if folder.path.exists() else ():
         is_listed = path in sources and RunFolder(path).result().get("source_video") == sources[path]
@@ -147,7 +147,7 @@ def _require_no_other_jobs(folder: RunFolder, clips: list[_ListedClip]) -> None:
             raise RequestError(f"{path} holds something that is not in this list. Choose another output_dir.")
 
 
-def _take_in(clip: _ListedClip) -> None:
+def _copy_into_job(clip: _ListedClip) -> None:
     """Copies the video, so that the report still plays when its folder is moved or sent on."""
     write_json(clip.folder.path / RESULT, clip.record)
     with atomic(clip.folder.path / VIDEO) as partial:

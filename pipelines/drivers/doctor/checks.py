@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -66,15 +66,15 @@ def examine(
             _try(log, "bundled model", lambda: _render_bundled_model(session, plan))
             seconds = on_the_device(_estimate)
     except Exception as error:
-        _find(log, "device", False, _words_for(error))
+        _add_finding(log, "device", False, _words_for(error))
     session.unload()
     failures = [finding for finding in log.facts["findings"] if not finding["ok"]]
     if not failures:
         assert seconds is not None  # the estimate is one of the checks that passed
-        _find(log, "verdict", True, _ready(plan, graph, seconds))
+        _add_finding(log, "verdict", True, _ready(plan, graph, seconds))
         return log.record("ok")
     failures.sort(key=lambda finding: finding["name"] == "disk")  # room is of no use until the device works
-    _find(log, "verdict", False, _not_ready(failures))
+    _add_finding(log, "verdict", False, _not_ready(failures))
     message = " ".join(f"{finding['name']}: {finding['text']}" for finding in failures)
     return log.record("failed", {"kind": "resource", "message": message})
 
@@ -98,7 +98,7 @@ def _not_ready(failures: list[Finding]) -> str:
 def _check_device(session: Session, log: Log, settings: Settings) -> bool:
     """Runs the checks of the device, its memory and its kernels. Returns False if it cannot be used at all."""
     ranks = session.ranks
-    doctor = _Doctor.of(session, settings)
+    doctor = _Doctor(session, settings)
     if not ranks.from_first(lambda: _try(log, "device", doctor.device)):
         return False
     if ranks.is_first:
@@ -113,7 +113,7 @@ def _check_device(session: Session, log: Log, settings: Settings) -> bool:
 
 def _estimate(session: Session, log: Log, settings: Settings) -> float | None:
     """Returns the request's estimated seconds, unless timing it fails."""
-    doctor = _Doctor.of(session, settings)
+    doctor = _Doctor(session, settings)
     if session.ranks.is_first:
         _try(log, "estimate", doctor.estimate)
     return doctor.estimated_seconds
@@ -136,10 +136,8 @@ def _render_bundled_model(session: Session, plan: Plan) -> str:
         composer = Composer(settings.origin.config_dir, settings.origin.search_path)
         small = composer.settings([to_override(key, value) for key, value in chosen.items()])
         # The workers stay for the estimate, since starting them again would take longer than it does.
-        kept_models, session.keeps_models = (
-            session.keeps_models,
-            session.keeps_models or settings.hardware.cards != (0,),
-        )
+        kept_models = session.keeps_models
+        session.keeps_models = kept_models or settings.hardware.cards != (0,)
         try:
             record = session.run(small, Path(folder, "run"), Progress())
         finally:
@@ -153,14 +151,15 @@ def _render_bundled_model(session: Session, plan: Plan) -> str:
 
 
 def _try(log: Log, name: str, check: Callable[[], str]) -> bool:
+    """Runs a check, records its finding, and returns whether it passed."""
     try:
         with log.stage(name, once=True, backend=None):
-            return _find(log, name, True, check())
+            return _add_finding(log, name, True, check())
     except Exception as error:  # a broken driver or library raises almost anything, and the report must go on
-        return _find(log, name, False, _words_for(error))
+        return _add_finding(log, name, False, _words_for(error))
 
 
-def _find(log: Log, name: str, ok: bool, text: str) -> bool:
+def _add_finding(log: Log, name: str, ok: bool, text: str) -> bool:
     log.facts["findings"].append({"name": name, "ok": ok, "text": machine.anonymous(text)})
     return ok
 
@@ -169,17 +168,13 @@ def _words_for(error: Exception) -> str:
     return str(error) if isinstance(error, H3Error) else f"{error!r:.300} Please report it with this output."
 
 
-@dataclass
 class _Doctor:
-    session: Session
-    plan: Plan
-    graph: Graph
-    estimated_seconds: float | None = None
+    """Holds the checks that need the device. Each returns what it found, or raises."""
 
-    @staticmethod
-    def of(session: Session, settings: Settings) -> "_Doctor":
-        graph = build_graph(settings)
-        return _Doctor(session, session.plan(settings, settings.resolve_request(), graph, offline=True), graph)
+    def __init__(self, session: Session, settings: Settings) -> None:
+        self.session, self.graph = session, build_graph(settings)
+        self.plan = session.plan(settings, settings.resolve_request(), self.graph, offline=True)
+        self.estimated_seconds: float | None = None
 
     @cached_property
     def engine(self) -> Engine:

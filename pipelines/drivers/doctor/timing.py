@@ -106,7 +106,10 @@ def _block_seconds(backend: Backend, weight_format: WeightFormat, policy: Attent
 
 
 def _arithmetic(config: TransformerConfig, policy: AttentionPolicy, geometry: Geometry, rows: int) -> float:
-    share = 1 - (policy.sparsity or 0) if isinstance(policy, Trained) else 1 if isinstance(policy, Dense) else SOL_SHARE
+    """Returns the floating-point operations of one block."""
+    share = 1 if isinstance(policy, Dense) else SOL_SHARE
+    if isinstance(policy, Trained):
+        share = 1 - (policy.sparsity or 0)
     video, prefix = geometry.video_rows, rows - geometry.video_rows
     attention = 4 * config.inner * (prefix * rows + video * (prefix + share * video))
     return 2 * rows * config.matrix_weights("blocks.0") + attention
@@ -133,7 +136,7 @@ def _decoder_rows(geometry: Geometry) -> int:
 
 
 def _decoder_of(layers: int, file: Path) -> Part:
-    """diffusers' defaults are the released sizes. Every tensor is the start of the same noise."""
+    """Writes a decoder of the released width, which is diffusers' default. All tensors share one stretch of noise."""
     with init_empty_weights():
         vae = AutoencoderKLMiniMaxH3(decoder_num_layers=layers)
     shapes = {name: x.shape for name, x in vae.state_dict().items() if name.startswith(("decoder", "post_quant"))}
@@ -145,7 +148,7 @@ def _decoder_of(layers: int, file: Path) -> Part:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    """A short run is repeated, because the first also sets things up."""
+    """Times the work. A short run is repeated, because the first also sets things up."""
     for _ in range(2):
         started = time.perf_counter()
         work()

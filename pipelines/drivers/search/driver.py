@@ -190,7 +190,7 @@ def _conclusion(
 
 
 def _way_to_use(jobs: SearchJobs) -> str:
-    """A command takes one config folder, and the experiment may need the options in the user's own."""
+    """Says how to use the winner. A command takes one config folder, and the winner may need the user's options."""
     folders = jobs.composer.folders
     words = ["--config-dir", folders.config_dir or str(jobs.folder / "conf"), "experiment=best", *folders.search_path]
     if folders.config_dir is None:

@@ -153,7 +153,7 @@ class SearchJobs:
         return verdict.outcome, verdict.worse_on
 
     def _render_second_seeds(self, fewest_scenes: int) -> None:
-        """The scores' margins come from how much the baseline differs from itself between two seeds."""
+        """Renders the baseline with a second seed, since the scores' margins come from how much the two differ."""
         unused_seed = max(job.settings.request.seed for job in self.baselines) + 1
         scenes = [frozenset(without(["seed", "name"], listed.overrides)) for listed in self.requests]
         if len(set(scenes)) < fewest_scenes:

@@ -139,7 +139,7 @@ class Search:
                 yield Trial(tuple(part.candidate[0] for part in parts), worst, share)
 
     def _confirm(self, trial: Trial) -> bool:
-        """The best of many noisy trials is flattered, so it must hold on requests that had no part in the choice."""
+        """Says whether the trial holds on the held-out requests, since the best of many noisy trials is flattered."""
         if reason := self._objection(trial):
             self.rejections[trial.candidate] = reason
         return reason is None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from components.cache.entry import cache_key
 from components.cache.store import changed_since
-from components.report.job_list import WAS_FINISHED
+from components.report.jobs import WAS_FINISHED
 from components.scores.scoring import Scores
 from components.system.errors import H3Error, RequestError
 from components.system.files import format_bytes, free_bytes, write_json

@@ -33,7 +33,7 @@ class Launcher:
 
     @property
     def config(self) -> Tree:
-        """The launcher's own settings, resolved."""
+        """Returns the launcher's settings, resolved."""
         composed = self.composer.composed(tuple(self.overrides))
         whole = OmegaConf.create(composed.tree | {"hydra": composed.hydra})
         return cast(Tree, OmegaConf.to_container(whole.hydra.launcher, resolve=True))
@@ -79,7 +79,7 @@ class Launcher:
 
 
 def let_other_processes_find_the_code() -> None:
-    """A launcher's workers are new processes, and may start in any folder."""
+    """Puts the code on PYTHONPATH, since a launcher's processes may start in any folder."""
     top_folder = Path(__file__).resolve().parents[__name__.count(".")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(top_folder), os.environ.get("PYTHONPATH"))))
 

@@ -1,4 +1,4 @@
-"""`hardware.split=jobs`: a warm session on each device, which takes the next piece of work when it is free."""
+"""`hardware.split=jobs`: a warm session on each device, which takes the next task when it is free."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -7,26 +7,26 @@ from queue import SimpleQueue
 
 from pipelines.session import Session, SharedMachine
 
-Work = Callable[[Session, threading.Event], None]
+Task = Callable[[Session, threading.Event], None]
 
 
-def share_out(work: Sequence[Work], gpus: Sequence[int], after_each: Callable[[], None]) -> None:
-    """Does all the work. The threads only plan and wait: each session's stages run in a process of its own."""
-    sessions = [Session(shared=SharedMachine(gpu, min(len(gpus), len(work)))) for gpu in gpus[: len(work)]]
+def share_out(tasks: Sequence[Task], gpus: Sequence[int], after_each: Callable[[], None]) -> None:
+    """Runs all the tasks. The threads only plan and wait: each session's stages run in a process of its own."""
+    sessions = [Session(shared=SharedMachine(gpu, min(len(gpus), len(tasks)))) for gpu in gpus[: len(tasks)]]
     free, cancel = SimpleQueue[Session](), threading.Event()
     for session in sessions:
         free.put(session)
 
-    def do(piece: Work) -> None:
+    def do(task: Task) -> None:
         session = free.get()
         try:
-            piece(session, cancel)
+            task(session, cancel)
         finally:
             free.put(session)
 
     pool = ThreadPoolExecutor(len(sessions), "worker")
     try:
-        for finished in as_completed([pool.submit(do, piece) for piece in work]):
+        for finished in as_completed([pool.submit(do, task) for task in tasks]):
             finished.result()
             after_each()
     finally:
