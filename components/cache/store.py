@@ -152,7 +152,8 @@ class Cache:
             return open_source()
         is_in_catalog = released_file(location, "transformer") is not None
         is_doubtful = migrations.may_describe_a_misread_file(note, location.is_file(), is_in_catalog)
-        if is_doubtful or all(file.is_downloaded() for file in files):
+        # Baked AdaLN tables are read from their file in every run, so a description cannot stand in for it.
+        if is_doubtful or config.adaln == "baked" or all(file.is_downloaded() for file in files):
             return open_source()
         source = TransformerSource(location, files, config, qkv_order, cache(lambda: open_source().checkpoint()))
         return replace(source, warnings=tuple(note.get("warnings", ())), reading=note.get("reading"))

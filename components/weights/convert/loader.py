@@ -147,7 +147,8 @@ class TransformerLoader:
             return {
                 "description": description_of(self.source, self.adapters, self.packing),
                 "sources": source_paths(self.source, self.adapters),
-                "replaces": hub_addresses(self.source.files),
+                # Baked AdaLN tables are not cached, so their file stays in use.
+                "replaces": [] if self.source.baked_timesteps else hub_addresses(self.source.files),
                 "adapters": converter.report(),
                 "warnings": warnings,
                 "merge": MERGE_VERSION,

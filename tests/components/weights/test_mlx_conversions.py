@@ -10,6 +10,7 @@ import torch
 from tests.support import oracle
 from tests.support.checkpoints import transformer_tensors
 from tests.support.dialects import LINEARS, plain_lora, random_pairs
+from tests.support.hub import point_client_at, serve
 from tests.support.recipes import FASTH3_V2
 from tests.support.runs import distance, identical, latents_of, picture
 
@@ -92,3 +93,27 @@ def test_an_adapter_becomes_a_branch(run_student, base_model, conversion, tmp_pa
     assert "run-time branch" in run_student.refusal(model__transformer=conversion, adapter__mode="merge", **settings)
     plain_lora(file, random_pairs(weights, ("adaln_proj.linear",)))
     assert "baked" in run_student.refusal(model__transformer=conversion, **settings)
+
+
+@pytest.fixture
+def unpacked_from_the_hub(run_student, conversion, tmp_path, monkeypatch):
+    """Yields the settings of a conversion that was downloaded, and then converted again for torch."""
+    settings = {"model.transformer": "hf://acme/int6", "width": 64, "height": 32}
+    with serve({"acme/int6": conversion}) as hub:
+        point_client_at(hub, tmp_path / "hub", monkeypatch)
+        run_student(pipeline="convert", **settings)
+        yield settings
+
+
+def test_removing_sources_spares_the_file_with_the_baked_tables(run_student, unpacked_from_the_hub, tmp_path):
+    run_student(pipeline="cache", pipeline__remove="sources")
+    assert run_student(**unpacked_from_the_hub).record["weight_cache"]["hit"]
+    assert list(tmp_path.glob("hub/**/mlx_h3_dit.safetensors"))
+
+
+def test_a_deleted_conversion_can_be_downloaded_again(run_student, unpacked_from_the_hub, conversion, tmp_path):
+    [file] = tmp_path.glob("hub/**/mlx_h3_dit.safetensors")
+    file.resolve().unlink()
+    result = run_student(model__download_again=True, **unpacked_from_the_hub)
+    assert result.record["weight_cache"]["hit"]
+    assert distance(latents_of(result), run_student.latents(model__transformer=conversion, **INT6)) < 1e-4
