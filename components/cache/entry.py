@@ -25,7 +25,7 @@ from components.weights.formats.parsing import read_header
 
 FORMAT_VERSION = 1
 MERGE_VERSION = 2  # of the way in which adapters are merged into quantized weights
-MANIFEST = "manifest.json"
+_MANIFEST = "manifest.json"
 
 Note = dict[str, Any]  # the content of one of the cache's small JSON files, such as a manifest
 
@@ -40,29 +40,6 @@ def cache_key(**content: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def write_note(path: Path, note: Note) -> None:
-    """Writes a note together with its checksum."""
-    try:
-        write_json(path, note | {"checksum": cache_key(note=note)})
-    except ResourceError as error:
-        raise CacheUnwritable(str(error)) from error
-
-
-def read_note(path: Path) -> Note | None:
-    """Returns a note's content, or None if the file is absent or damaged."""
-    try:
-        note = read_json(path)
-    except H3Error:
-        return None
-    if migrations.note_predates_checksums(note) or note["checksum"] == cache_key(note=_without_checksum(note)):
-        return note
-    return None
-
-
-def _without_checksum(note: Note) -> Note:
-    return {key: value for key, value in note.items() if key != "checksum"}
-
-
 @dataclass(frozen=True)
 class Entry:
     """An entry is a folder of tensor files, with a manifest that lists them."""
@@ -73,7 +50,7 @@ class Entry:
 
     def manifest(self) -> Note | None:
         """Returns the manifest, or None if the entry is absent or its files do not have the listed sizes."""
-        manifest = read_note(self.folder / MANIFEST) or {}
+        manifest = read_note(self.folder / _MANIFEST) or {}
         with suppress(OSError, KeyError, AttributeError):
             whole = all((self.folder / name).stat().st_size == size for name, size in manifest["files"].items())
             return manifest if whole and manifest.get("format") == FORMAT_VERSION else None
@@ -87,7 +64,7 @@ class Entry:
         """Returns whether an earlier release made the entry in a way that no run accepts any more."""
         return migrations.holds_outdated_merge(self.manifest() or {}, MERGE_VERSION)
 
-    def is_whole(self, check: Callable[[Path], object] = read_header) -> bool:
+    def is_whole(self, check: Callable[[Path], object]) -> bool:
         """Returns whether the entry has a manifest and `check` accepts each of its tensor files."""
         with suppress(H3Error):
             for file in self.folder.glob("*.safetensors"):
@@ -123,9 +100,9 @@ class Entry:
 
     def note_size(self, file: Path) -> None:
         """Updates the manifest after one of the entry's files was made again."""
-        if manifest := read_note(self.folder / MANIFEST):
+        if manifest := read_note(self.folder / _MANIFEST):
             manifest["files"][file.name] = file.stat().st_size
-            write_note(self.folder / MANIFEST, _without_checksum(manifest))
+            write_note(self.folder / _MANIFEST, _without_checksum(manifest))
 
     def last_used(self) -> float:
         latest = 0.0
@@ -148,9 +125,10 @@ class Entry:
                 partial.mkdir()
                 facts = build(partial)
                 files = {file.name: file.stat().st_size for file in partial.iterdir()}
-                write_note(partial / MANIFEST, {"format": FORMAT_VERSION, **facts, "files": files})
+                write_note(partial / _MANIFEST, {"format": FORMAT_VERSION, **facts, "files": files})
 
     def size(self) -> int:
+        """Returns the bytes that the entry and its unfinished copies take."""
         total = 0
         for folder in (self.folder, *self._partial_folders()):
             with suppress(OSError), os.scandir(folder) as files:  # another run may be writing or removing it
@@ -169,7 +147,7 @@ class Entry:
 
     def mark_damaged(self) -> None:
         """Marks the entry as damaged by removing its manifest. The next writer clears the rest."""
-        remove(self.folder / MANIFEST)
+        remove(self.folder / _MANIFEST)
 
     def clear_leftovers(self) -> None:
         """Removes the unfinished files that a killed writer left."""
@@ -205,8 +183,31 @@ class Entry:
     def _clear(self) -> None:
         """Removes the entry and its unfinished copies."""
         # The manifest goes first, so that no reader trusts the rest.
-        for path in (self.folder / MANIFEST, self.folder, *self._partial_folders()):
+        for path in (self.folder / _MANIFEST, self.folder, *self._partial_folders()):
             remove(path)
+
+
+def write_note(path: Path, note: Note) -> None:
+    """Writes a note together with its checksum."""
+    try:
+        write_json(path, note | {"checksum": cache_key(note=note)})
+    except ResourceError as error:
+        raise CacheUnwritable(str(error)) from error
+
+
+def read_note(path: Path) -> Note | None:
+    """Returns a note's content, or None if the file is absent or damaged."""
+    try:
+        note = read_json(path)
+    except H3Error:
+        return None
+    if migrations.note_predates_checksums(note) or note["checksum"] == cache_key(note=_without_checksum(note)):
+        return note
+    return None
+
+
+def _without_checksum(note: Note) -> Note:
+    return {key: value for key, value in note.items() if key != "checksum"}
 
 
 def save_with_checksums(path: Path, tensors: Weights) -> None:

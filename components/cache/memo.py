@@ -26,12 +26,12 @@ _KINDS: dict[Kind, tuple[str, str]] = {
 }
 
 SLOW_STEP_SECONDS = 3.0  # beside such a step, saving costs under one per cent
-_FILE = "state.safetensors"
+_STATE_FILE = "state.safetensors"
 
 
 @dataclass(frozen=True)
 class Memo:
-    """The place of one result, which is a few named tensors."""
+    """A memo is the place in the cache of one result, which is a few named tensors."""
 
     cache: Cache
     kind: Kind
@@ -39,7 +39,7 @@ class Memo:
     log: Reporter
 
     def memoize(self, compute: Callable[[], Weights], describe: Callable[[Weights], str]) -> tuple[Weights, bool]:
-        """Returns the stored result, or else computes and stores it. The second value says whether it was stored."""
+        """Returns the stored result, or else computes and stores it. The flag says whether it was in the cache."""
         if stored := self.load():
             return stored, True
         tensors = compute()
@@ -137,4 +137,4 @@ class SavedSteps:
 
     @property
     def _file(self) -> Path:
-        return self._entry.folder / _FILE
+        return self._entry.folder / _STATE_FILE

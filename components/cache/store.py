@@ -1,41 +1,30 @@
-"""The cache folder: its entries, each under a key made from its content, and the room that they may take."""
+"""The cache folder: its entries, each under a key made from its content, and the room that they may take.
+
+Beside the entries it keeps notes: the digests of large files, and descriptions of converted hub transformers.
+"""
 
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
-from functools import cache, lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Literal, get_args
 
-from components.cache import migrations
-from components.cache.entry import (
-    FORMAT_VERSION,
-    CacheUnwritable,
-    Entry,
-    Note,
-    cache_key,
-    read_note,
-    write_note,
-)
-from components.h3.config import TransformerConfig
+from components.cache.entry import CacheUnwritable, Entry, Note, cache_key, read_note, write_note
 from components.system.errors import ResourceError
 from components.system.files import PARTIAL_SUFFIX, format_bytes, free_bytes, remove, sha256
-from components.weights.sources.catalog import released_file
 from components.weights.sources.location import Location
-from components.weights.sources.transformer_source import TransformerSource
-
-_ENTRY_NAME = re.compile(rf"\.?([0-9a-f]{{24}})(\.\w+{PARTIAL_SUFFIX})?")
-_NOTE_WRITING_SECONDS = 60
 
 Kind = Literal["weights", "encoders", "adaln", "time_embedders", "prompts", "previews", "steps", "windows"]
 
-REMEMBER_FROM_BYTES = 16 << 20
-
-ENTRY_LIST = "cache_entries.txt"
+ENTRY_LIST = "cache_entries.txt"  # in a run's folder: the entries that are to be removed with the run
+REMEMBER_FROM_BYTES = 16 << 20  # a smaller file is hashed anew each time
+_ENTRY_NAME = re.compile(rf"\.?([0-9a-f]{{24}})(\.\w+{PARTIAL_SUFFIX})?")
+_NOTE_WRITING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -113,7 +102,7 @@ class Cache:
                     remove(note)
 
     def holds(self, kind: Kind, description: str) -> bool:
-        """Returns whether an entry has this description. A plan asks so, as a key would mean hashing the weights."""
+        """Returns whether an entry has this description. A plan asks this way, as a key needs the weights hashed."""
         return any(Entry(folder).description() == description for folder in self.folder.glob(f"{kind}/[!.]*"))
 
     def forget_notes(self) -> None:
@@ -124,41 +113,10 @@ class Cache:
 
     def was_converted(self, location: Location) -> bool:
         """Returns whether this hub transformer was converted before."""
-        return location.commit is not None and self._source_note(location).is_file()
+        return location.commit is not None and self.source_note(location).is_file()
 
-    def remember_source(self, source: TransformerSource) -> None:
-        """Saves a description of a converted hub transformer, so that its files can be deleted."""
-        sizes = {
-            str(file.path.relative_to(_folder_of(source.location).path)): size for file, size in source.files.items()
-        }
-        note = {
-            "format": FORMAT_VERSION,
-            "files": sizes,
-            "config": asdict(source.config),
-            "qkv_order": source.qkv_order,
-            "reading": source.reading,
-            "warnings": list(source.warnings),
-        }
-        with suppress(ResourceError):  # the entry that this serves is already in a read-only cache
-            write_note(self._source_note(source.location), note)
-
-    def remembered_source(self, location: Location, open_source: Callable[[], TransformerSource]) -> TransformerSource:
-        """Returns the saved description of a transformer whose files are gone, or else opens the files."""
-        try:
-            note = read_note(self._source_note(location)) or {}
-            files = {_folder_of(location) / name: size for name, size in note["files"].items()}
-            config, qkv_order = TransformerConfig(**note["config"]), note["qkv_order"]
-        except (KeyError, TypeError, AttributeError):
-            return open_source()
-        is_in_catalog = released_file(location, "transformer") is not None
-        is_doubtful = migrations.may_describe_a_misread_file(note, location.is_file(), is_in_catalog)
-        # Baked AdaLN tables are read from their file in every run, so a description cannot stand in for it.
-        if is_doubtful or config.adaln == "baked" or all(file.is_downloaded() for file in files):
-            return open_source()
-        source = TransformerSource(location, files, config, qkv_order, cache(lambda: open_source().checkpoint()))
-        return replace(source, warnings=tuple(note.get("warnings", ())), reading=note.get("reading"))
-
-    def _source_note(self, location: Location) -> Path:
+    def source_note(self, location: Location) -> Path:
+        """Returns the path of the note that describes a converted hub transformer."""
         return self.folder / "sources" / f"{cache_key(source=hub_identity(location))}.json"
 
 
@@ -167,28 +125,24 @@ def hub_identity(location: Location) -> str:
     return f"{location}@{location.commit}"
 
 
-def _folder_of(location: Location) -> Location:
-    return location.parent if location.is_file() else location
-
-
-def digests(files: Iterable[Location], store: Cache) -> list[str]:
+def digests(files: Iterable[Location], cache: Cache) -> list[str]:
     """Returns a text for each file that stands for its content. Only local files have to be hashed."""
 
     def digest(file: Location) -> str:
-        return hub_identity(file) if file.repository else file_digest(file.path, store)
+        return hub_identity(file) if file.repository else file_digest(file.path, cache)
 
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(digest, files))
 
 
-def file_digest(path: Path, store: Cache) -> str:
+def file_digest(path: Path, cache: Cache) -> str:
     """Returns a file's SHA-256. A large file's is remembered in the cache."""
     stat = path.stat()
     if stat.st_size < REMEMBER_FROM_BYTES:
         return sha256(path)
     # The change time catches a replacement that kept the size and the modification time.
     state = cache_key(path=str(path.resolve()), size=stat.st_size, modified=stat.st_mtime_ns, changed=stat.st_ctime_ns)
-    return _remembered(path, store.folder / "digests" / f"{state}.json")
+    return _remembered(path, cache.folder / "digests" / f"{state}.json")
 
 
 @lru_cache(maxsize=256)
@@ -201,10 +155,10 @@ def _remembered(path: Path, note: Path) -> str:
     return digest
 
 
-def changed_since(contents: Mapping[str, str], store: Cache) -> list[str]:
+def changed_since(contents: Mapping[str, str], cache: Cache) -> list[str]:
     """Returns the files that still exist and no longer have the digests that a run recorded."""
     return [
-        name for name, digest in contents.items() if Path(name).is_file() and file_digest(Path(name), store) != digest
+        name for name, digest in contents.items() if Path(name).is_file() and file_digest(Path(name), cache) != digest
     ]
 
 

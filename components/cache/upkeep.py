@@ -12,7 +12,7 @@ from components.weights.formats.parsing import read_header
 from components.weights.sources.address import locate
 from components.weights.sources.hub import HubPath
 
-MIN_KEY_CHARACTERS = 4
+_MIN_KEY_CHARACTERS = 4
 
 
 class Listed(TypedDict):
@@ -81,5 +81,5 @@ def remove_sources(cache: Cache, dry_run: bool, log: Reporter) -> None:
 
 
 def _matches(entry: Entry, selector: str) -> bool:
-    is_key = len(selector) >= MIN_KEY_CHARACTERS and entry.folder.name.startswith(selector)
+    is_key = len(selector) >= _MIN_KEY_CHARACTERS and entry.folder.name.startswith(selector)
     return is_key or selector in ("all", entry.folder.parent.name) or (selector == "outdated" and entry.is_outdated())

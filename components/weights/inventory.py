@@ -15,9 +15,10 @@ from components.system.files import file_state
 from components.system.read_ahead import Span, whole_files
 from components.weights.adapters.adapter import Adapter, open_adapter
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.formats.parts import Part, stored_tensors
-from components.weights.model import Model, ModelSettings, PartName, PartSource
+from components.weights.formats.parts import Part, PartName, stored_tensors
+from components.weights.model import Model, ModelSettings
 from components.weights.sources.location import Local, Location, states_at
+from components.weights.sources.part_source import PartSource
 from components.weights.sources.recipes import RecipeTable
 from components.weights.sources.transformer_source import TransformerSource
 from components.weights.stored_encoder import EncoderFormat, StoredEncoder
@@ -30,28 +31,32 @@ _CONFIG_NAMES = (
 
 @dataclass(frozen=True, eq=False)
 class ModelPart:
-    """One of the model's networks other than the transformer: the text encoder, its vision tower, or half a VAE."""
+    """This is a network other than the transformer: the text encoder, its vision tower, or half a VAE.
+
+    Nothing is read until it is asked for, so a model need not have a part that the job does not use.
+    """
 
     model: Model
     name: PartName
 
     @cached_property
     def source(self) -> PartSource:
+        """Returns its files and sizes, which a plan can know before the download."""
         return self.model.part(self.name)
 
     @cached_property
     def part(self) -> Part:
-        """Its config and tensors, which can be opened only once it is downloaded."""
+        """Returns its config and tensors, which can be opened only once it is downloaded."""
         return self.source.open()
 
     @cached_property
     def content(self) -> list[str]:
-        """The digests of its files."""
+        """Returns the digests of its files."""
         return digests(self.source.files, self.model.cache)
 
     @property
     def identity(self) -> object:
-        """A value that is equal wherever the same network would be built."""
+        """Returns a value that is equal wherever the same network would be built."""
         return self.content, self.part.config
 
     def find(self) -> PartSource:
@@ -74,7 +79,7 @@ class ModelPart:
 
 @dataclass(frozen=True, eq=False)
 class StoredPart(ModelPart):
-    """A part of a text encoder that is read from its quantized copy in the cache."""
+    """This is a part of a text encoder that is read from its quantized copy in the cache."""
 
     encoder: StoredEncoder
 
@@ -97,7 +102,7 @@ class StoredPart(ModelPart):
 
 @dataclass(frozen=True, eq=False)
 class PromptFiles:
-    """All that turns a prompt and its pictures into the transformer's text rows."""
+    """These files turn a prompt and its pictures into the transformer's text rows."""
 
     model: Model
     text: ModelPart
@@ -127,7 +132,10 @@ class PromptFiles:
 
 
 class Inventory:
-    """With `offline`, released models and adapters are described from the catalog, with no network."""
+    """An inventory opens the files of one model and its adapters, and notices when a local one changes.
+
+    With `offline`, released models and adapters are described from the catalog, with no network.
+    """
 
     def __init__(
         self,
@@ -151,12 +159,13 @@ class Inventory:
 
     def changed_files(self) -> list[Path]:
         """Returns the local files that have changed since this inventory was made."""
-        return sorted({path for path, _ in self._states.items() ^ states_at(self._addresses).items()})
+        before, now = self._states, states_at(self._addresses)
+        return sorted(path for path in before.keys() | now.keys() if before.get(path) != now.get(path))
 
     def require_unchanged(self) -> None:
         """Refuses to go on if a file was replaced. It is called before anything made from it is used or stored."""
-        for path in (path for path in self._states if path in self._contents):
-            if not path.exists() or file_state(path) != self._states[path]:
+        for path, state in self._states.items():
+            if path in self._contents and (not path.exists() or file_state(path) != state):
                 raise ResourceError(f"{path} was replaced while it was being read, so nothing was stored. Run again.")
 
     def contents(self, weights: Iterable[Location]) -> dict[str, str]:
@@ -192,7 +201,7 @@ class Inventory:
 
     @property
     def governing_recipe(self) -> Recipe:
-        """The recipe that gives the schedule: a few-step adapter's, or else the checkpoint's."""
+        """Returns the recipe that gives the schedule: a few-step adapter's, or else the checkpoint's."""
         return next((adapter.recipe for adapter in self.adapters if adapter.recipe), self.recipe)
 
     @cached_property
@@ -218,7 +227,7 @@ class Inventory:
 
     @cached_property
     def config(self) -> TransformerConfig:
-        """The transformer's config, with the gates or the PDD heads that an adapter brings."""
+        """Returns the transformer's config, with the gates or the PDD heads that an adapter brings."""
         config = self.source.config
         gated = config.gated or any(adapter.gated for adapter in self.adapters)
         output_heads = max([config.output_heads, *(adapter.output_heads for adapter in self.adapters)])

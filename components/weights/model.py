@@ -1,7 +1,7 @@
 """The `model` group, and the files of a checkpoint that one request needs."""
 
 import shlex
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -11,6 +11,7 @@ from components.h3.config import TransformerConfig
 from components.h3.schedule import MAX_STEPS, Recipe, Schedule, ladder, uniform
 from components.system.errors import RequestError, ResourceError
 from components.system.fields import WEIGHTS, Kind
+from components.weights.formats.checkpoint import QkvSetting
 from components.weights.formats.parts import PARTS, ComponentName
 from components.weights.formats.parts import PartName as PartName
 from components.weights.sources.address import locate
@@ -23,8 +24,7 @@ from components.weights.sources.catalog import (
     released_student,
 )
 from components.weights.sources.location import Location, find_shards, required
-from components.weights.sources.part_source import PartSource as PartSource
-from components.weights.sources.part_source import open_part, part_config, read_config
+from components.weights.sources.part_source import PartSource, open_part, part_config, read_config
 from components.weights.sources.recipes import (
     BASE_SHIFTS,
     RecipeTable,
@@ -36,7 +36,7 @@ from components.weights.sources.recipes import (
     transformer_recipe,
 )
 from components.weights.sources.time_embedder import TimeEmbedder
-from components.weights.sources.transformer_source import TransformerSource, open_transformer
+from components.weights.sources.transformer_source import TransformerSource, open_transformer, remembered_source
 
 _FOLDERS = ("scheduler", "audio_scheduler", "tokenizer", "processor", "text_encoder", "vae", "audio_vae")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
@@ -44,6 +44,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.
 
 @dataclass(frozen=True)
 class ModelSettings:
+    """These are the keys of the `model` group."""
+
     path: Annotated[str, WEIGHTS]
     width: Annotated[int, Kind.RESOLVED]
     height: Annotated[int, Kind.RESOLVED]
@@ -53,7 +55,7 @@ class ModelSettings:
     prompt: Annotated[str, Kind.TEXT, Kind.RESOLVED]
     keyframe_prompt: Annotated[str, Kind.TEXT, Kind.RESOLVED]
     transformer: Annotated[str | None, WEIGHTS] = None
-    qkv_order: Literal["auto", "stacked", "interleaved"] = "auto"
+    qkv_order: QkvSetting = "auto"
     download_again: Annotated[bool, Kind.CIRCUMSTANCE] = False
     adapters: Annotated[dict[str, str], Kind.RESOLVED] = field(default_factory=dict)
     text_encoder: Annotated[str | None, WEIGHTS] = None
@@ -69,7 +71,10 @@ class ModelSettings:
 
 
 class Model:
-    """With `offline`, what is released is described from the catalog instead of from its files."""
+    """A model says where its transformer and its other parts are, and reads their headers.
+
+    With `offline`, what is released is described from the catalog instead of from its files.
+    """
 
     def __init__(self, settings: ModelSettings, cache: Cache, offline: bool, table: RecipeTable | None = None) -> None:
         self.table = table or shipped_table()
@@ -83,10 +88,20 @@ class Model:
             if (address := getattr(settings, name))
         }
 
-    @cached_property
-    def own_transformer(self) -> Location:
-        """For references, the model's second transformer if it has one."""
-        return self._transformer_for(self.settings.for_references)
+    def transformer(self) -> TransformerSource:
+        """Describes the transformer to run: from the catalog, from the cache's note on it, or from its files."""
+        location = self.other_transformer or self._default_transformer
+        if catalogued := self._catalogued_transformer(location):
+            config, files = catalogued
+            return TransformerSource(location, files, config, "stacked", lambda: self._open(location).checkpoint())
+        if location.commit and (source := remembered_source(location, self.cache, self.settings.qkv_order)):
+            return source
+        return self._open(location)
+
+    def downloaded_own_transformer(self) -> TransformerSource | None:
+        """Returns the transformer in the model's folder, whatever `model.transformer` says, if it is downloaded."""
+        is_downloaded = all(file.is_downloaded() for file in find_shards(self._default_transformer))
+        return self._open(self._default_transformer) if is_downloaded else None
 
     def time_embedder(self, pruned: TransformerSource) -> TimeEmbedder:
         """Returns the time embedder of the model's transformer from which a pruned one was made."""
@@ -98,47 +113,8 @@ class Model:
             )
         return TimeEmbedder(self._transformer_for(pruned.task == "Ref2VA"), self.cache, facts is not None)
 
-    def _transformer_for(self, references: bool) -> Location:
-        first, second = self._first_transformer, self.root / "transformer_ref"
-        if not references or named_task(first) == "Ref2VA":
-            return first
-        if facts := released_model(self.root):
-            return second if facts.get("has_transformer_ref") else first
-        folders = second, self.root / "Ref2VA" / "transformer"
-        return next((folder for folder in folders if (folder / "config.json").small_file()), first)
-
-    def transformer(self) -> TransformerSource:
-        location = self.other_transformer or self.own_transformer
-        if self.released and not self.other_transformer:
-            files = {location / name: size for name, size in self.released["transformer"].items()}
-            if (location / "diffusion_pytorch_model.safetensors.index.json").is_downloaded():
-                # For a student the catalog has only the total. Its index names the shards.
-                shards = find_shards(location)
-                files = {shard: files.get(shard, sum(files.values()) // len(shards)) for shard in shards}
-            config = TransformerConfig(gated=self.released["sparsity"] is not None)
-            return TransformerSource(location, files, config, "stacked", lambda: self._open(location).checkpoint())
-        if self.offline and (student := released_student(location)):
-            config, files = TransformerConfig(**student["config"]), {location / "*.safetensors": student["size"]}
-            if (location / "diffusion_pytorch_model.safetensors.index.json").is_downloaded():
-                shards = find_shards(location)
-                files = dict.fromkeys(shards, student["size"] // len(shards))
-            return TransformerSource(location, files, config, "stacked", lambda: self._open(location).checkpoint())
-        if (facts := self._catalogued(location, "transformer")) and self.settings.qkv_order != "interleaved":
-            config, files = TransformerConfig(**facts.config or {}), {location: facts.size}
-            return TransformerSource(location, files, config, "stacked", lambda: self._open(location).checkpoint())
-        if location.commit:
-            source = self.cache.remembered_source(location, lambda: self._open(location))
-            if self.settings.qkv_order == "auto":
-                return source
-            if self.settings.qkv_order == source.qkv_order:
-                return replace(source, warnings=())  # The user's word settles what may once have been guessed.
-        return self._open(location)
-
-    def downloaded_own_transformer(self) -> TransformerSource | None:
-        whole = all(file.is_downloaded() for file in find_shards(self.own_transformer))
-        return self._open(self.own_transformer) if whole else None
-
     def recipe(self) -> Recipe:
+        """Returns what the transformer was trained for. One from elsewhere that says nothing takes the model's."""
         if other := self.other_transformer:
             if student := released_student(other):
                 return sidecar_recipe(str(other), student["sidecar"], BASE_SHIFTS)
@@ -153,6 +129,7 @@ class Model:
         return Recipe(str(self.root), schedule, distilled=bool(rungs), sparsity=self.released["sparsity"])
 
     def part(self, name: PartName) -> PartSource:
+        """Describes a part from its files, or offline from the catalog, which leaves opening them for later."""
         component = PARTS[name][0]
         folder, other = self.root / component, self.other_components.get(component)
         opened = cache(lambda: open_part(name, other or folder, folder))
@@ -171,7 +148,7 @@ class Model:
 
     def config_of(self, component: ComponentName) -> dict[str, Any]:
         folder = self.root / component
-        return part_config(component, self.other_components.get(component, folder), folder, None)
+        return part_config(component, self.other_components.get(component, folder), folder)
 
     def tokenizer_files(self) -> list[Path]:
         self._check_layout("tokenizer")
@@ -186,10 +163,36 @@ class Model:
         read_config(file, "processor")
         return file
 
+    @cached_property
+    def _default_transformer(self) -> Location:
+        return self._transformer_for(self.settings.for_references)
+
+    def _transformer_for(self, references: bool) -> Location:
+        """Returns the transformer's folder. References take the model's second transformer, if it has one."""
+        first, second = self._first_transformer, self.root / "transformer_ref"
+        if not references or named_task(first) == "Ref2VA":
+            return first
+        if facts := released_model(self.root):
+            return second if facts.get("has_transformer_ref") else first
+        folders = second, self.root / "Ref2VA" / "transformer"
+        return next((folder for folder in folders if (folder / "config.json").small_file()), first)
+
+    def _catalogued_transformer(self, location: Location) -> tuple[TransformerConfig, dict[Location, int]] | None:
+        """Returns a transformer's config and the sizes of its files, if the catalog is used and has them."""
+        if self.released and not self.other_transformer:
+            config = TransformerConfig(gated=self.released["sparsity"] is not None)
+            return config, _shard_sizes(location, self.released["transformer"])
+        if self.offline and (student := released_student(location)):
+            return TransformerConfig(**student["config"]), _shard_sizes(location, {"*.safetensors": student["size"]})
+        if (facts := self._catalogued(location, "transformer")) and self.settings.qkv_order != "interleaved":
+            return TransformerConfig(**facts.config or {}), {location: facts.size}
+        return None
+
     def _catalogued(self, file: Location, holds: str) -> ReleasedFile | None:
         return released_file(file, holds) if self.offline else None
 
     def _check_layout(self, needed: str) -> None:
+        """Refuses a local folder in MiniMax's original layout that lacks the `needed` subfolder."""
         if self.root.repository or (self.root.path / needed).exists() or not (self.root.path / "FL2VA").exists():
             return
         missing = [name for name in _FOLDERS if not (self.root.path / name).exists()]
@@ -204,8 +207,17 @@ class Model:
         return open_transformer(location, self.settings.qkv_order)
 
 
+def _shard_sizes(folder: Location, catalogued: dict[str, int]) -> dict[Location, int]:
+    """Returns the size of each shard. For a student the catalog has only the total, and its index names the shards."""
+    sizes = {folder / name: size for name, size in catalogued.items()}
+    if not (folder / "diffusion_pytorch_model.safetensors.index.json").is_downloaded():
+        return sizes
+    shards = find_shards(folder)
+    return {shard: sizes.get(shard, sum(sizes.values()) // len(shards)) for shard in shards}
+
+
 def _folders(given: Location) -> tuple[Location, Location]:
-    """The folder with the encoder and VAEs, and the transformer's. MiniMax keeps its original shards in `FL2VA`."""
+    """Returns the folder with the encoder and VAEs, and the transformer's. MiniMax's original shards are in `FL2VA`."""
     if given.is_file():
         raise RequestError(f"model.path must be a whole model's folder. Give the file {given} as model.transformer.")
     if given.name in ("FL2VA", "Ref2VA") and not (given / "vae" / "config.json").small_file():

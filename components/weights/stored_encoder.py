@@ -1,7 +1,5 @@
 """`quantization.text_encoder`: the encoder's layers in a smaller form, with all else that a prompt needs of it."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,10 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
+from components.backends.protocol import Reporter, WeightFormat, Weights
 from components.cache.entry import Entry, Note, cache_key, checksummed_tensors, save_with_checksums
 from components.cache.store import digests, hub_identity
 from components.system.errors import RequestError
@@ -21,12 +20,10 @@ from components.weights.formats.encodings import Piece, RowMap
 from components.weights.formats.forms.affine import AFFINE_GROUP, Affine
 from components.weights.formats.forms.scaled import Scaled
 from components.weights.formats.header import StoredTensor
-from components.weights.formats.parts import Part
-from components.weights.model import Model, PartName, PartSource
+from components.weights.formats.parts import Part, PartName
+from components.weights.model import Model
 from components.weights.sources.location import Location
-
-if TYPE_CHECKING:
-    from components.backends.protocol import Reporter, WeightFormat, Weights
+from components.weights.sources.part_source import PartSource
 
 EncoderFormat = Literal["fp8", "int8", "int6", "int4"]
 BITS_PER_WEIGHT: dict[EncoderFormat, float] = {"fp8": 8, "int8": 8.5, "int6": 6.5, "int4": 4.5}
@@ -126,12 +123,11 @@ class StoredEncoder:
         tensors: dict[str, StoredTensor | Piece] = {}
         for key, codes in stored.items():
             if scales := stored.get(f"{key}.scales"):
-                biases = stored.get(f"{key}.biases")
-                encoding = (
-                    Affine(int(self.format[-1]), scales, biases)
-                    if biases
-                    else Scaled(scales, (1, codes.shape[1]), None, None)
-                )
+                encoding: Affine | Scaled
+                if biases := stored.get(f"{key}.biases"):
+                    encoding = Affine(int(self.format.removeprefix("int")), scales, biases)
+                else:
+                    encoding = Scaled(scales, (1, codes.shape[1]), None, None)
                 tensors[key] = Piece(codes, RowMap(0, np.arange(codes.shape[0])), encoding)
             elif not key.endswith((".scales", ".biases")):
                 tensors[key] = codes

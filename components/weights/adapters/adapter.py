@@ -22,8 +22,8 @@ from components.weights.adapters.dialects import (
 )
 from components.weights.adapters.pdd import read_pdd
 from components.weights.adapters.settings import AdapterLayer
-from components.weights.formats.checkpoint import Piece, QkvOrder, Target
-from components.weights.formats.encodings import RowMap
+from components.weights.formats.checkpoint import QkvOrder, Target
+from components.weights.formats.encodings import Piece, RowMap
 from components.weights.formats.header import FLOAT_DTYPES, Header, StoredTensor
 from components.weights.formats.qkv_order import stated_qkv_order
 from components.weights.sources.address import locate
@@ -99,13 +99,35 @@ class Adapter:
         return self.recipe.schedule.output_heads if self.recipe and self.banks else 1
 
 
-def _row_for(file: Location, metadata: dict[str, str], settings: AdapterLayer, table: RecipeTable) -> Row | None:
-    """Returns the row that knows the file, or else the one that the user named.
+def open_adapter(
+    settings: AdapterLayer, base: TransformerConfig, offline: bool, table: RecipeTable | None = None
+) -> Adapter:
+    """Opens an adapter. With `offline`, a released one that is not yet downloaded is described from the catalog."""
+    file, table = _single_file(locate(settings.path or "", "adapter.path")), table or shipped_table()
+    if offline and not file.is_downloaded() and (released := released_adapter(file)):
+        row = _row_for(file, {}, settings, table) or Row()
+        recipe = None if settings.recipe == NO_RECIPE else row.recipe(file.name)
+        task = named_task(file)
+        return Adapter(file, released.size, settings, recipe, released.gated, task=task, fl2va_only=row.fl2va_only)
+    header = file.header()
+    pdd = read_pdd(file, header, settings, base)
+    if pdd is None:
+        return resolve_adapter(file, header, settings, base, table)
+    lora = resolve_adapter(file, pdd.lora, settings, base, table)
+    size = sum(stored.nbytes for stored in header.tensors.values())
+    return replace(lora, size=size, tensors=header.tensors, recipe=pdd.recipe, banks=pdd.banks, unknown_schedule=None)
 
-    The file goes first because a named adapter's recipe must give way when references choose another file for it.
-    """
-    named = table.named(settings.recipe) if settings.recipe and settings.recipe != NO_RECIPE else None
-    return table.find(file, "adapter", metadata) or named
+
+def _single_file(location: Location) -> Location:
+    if location.is_file():
+        return location
+    if (location / "adapter_model.safetensors").is_downloaded():
+        return location / "adapter_model.safetensors"
+    files = location.safetensors_files()
+    if len(files) != 1:
+        found = ", ".join(file.name for file in files[:6]) or "none"
+        raise RequestError(f"{location} must hold exactly one safetensors file (found: {found}). Name the file itself.")
+    return files[0]
 
 
 def resolve_adapter(
@@ -179,6 +201,15 @@ def resolve_adapter(
         unknown_schedule=None if recipe else guesses.about_schedule(file, header, settings, known_row),
         overruled_recipe=guesses.about_named_recipe(file.name, settings, row, recipe, table),
     )
+
+
+def _row_for(file: Location, metadata: dict[str, str], settings: AdapterLayer, table: RecipeTable) -> Row | None:
+    """Returns the row that knows the file, or else the one that the user named.
+
+    The file goes first because a named adapter's recipe must give way when references choose another file for it.
+    """
+    named = table.named(settings.recipe) if settings.recipe and settings.recipe != NO_RECIPE else None
+    return table.find(file, "adapter", metadata) or named
 
 
 def _pair(
@@ -304,34 +335,3 @@ def _warnings(
     if config.adaln == "pruned" and changed - full_width.keys():
         return (f"The AdaLN updates in {file.name} are right only on the pruned checkpoint they were made for.",)
     return ()
-
-
-def open_adapter(
-    settings: AdapterLayer, base: TransformerConfig, offline: bool, table: RecipeTable | None = None
-) -> Adapter:
-    """Opens an adapter. With `offline`, a released one that is not yet downloaded is described from the catalog."""
-    file, table = _single_file(locate(settings.path or "", "adapter.path")), table or shipped_table()
-    if offline and not file.is_downloaded() and (released := released_adapter(file)):
-        row = _row_for(file, {}, settings, table) or Row()
-        recipe = None if settings.recipe == NO_RECIPE else row.recipe(file.name)
-        task = named_task(file)
-        return Adapter(file, released.size, settings, recipe, released.gated, task=task, fl2va_only=row.fl2va_only)
-    header = file.header()
-    pdd = read_pdd(file, header, settings, base)
-    if pdd is None:
-        return resolve_adapter(file, header, settings, base, table)
-    lora = resolve_adapter(file, pdd.lora, settings, base, table)
-    size = sum(stored.nbytes for stored in header.tensors.values())
-    return replace(lora, size=size, tensors=header.tensors, recipe=pdd.recipe, banks=pdd.banks, unknown_schedule=None)
-
-
-def _single_file(location: Location) -> Location:
-    if location.is_file():
-        return location
-    if (location / "adapter_model.safetensors").is_downloaded():
-        return location / "adapter_model.safetensors"
-    files = location.safetensors_files()
-    if len(files) != 1:
-        found = ", ".join(file.name for file in files[:6]) or "none"
-        raise RequestError(f"{location} must hold exactly one safetensors file (found: {found}). Name the file itself.")
-    return files[0]

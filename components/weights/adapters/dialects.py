@@ -13,8 +13,8 @@ from components.weights.formats.metadata import Config, check_config, check_note
 from components.weights.sources.location import Location
 from components.weights.sources.recipes import Row
 
-EMBEDDED = "lora_adapter_metadata"
-SCALE_KEYS = ("lora_alpha", "alpha_pattern", "use_rslora")
+_EMBEDDED = "lora_adapter_metadata"
+_SCALE_KEYS = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 # Which modules were trained, and how. The tensors tell what came of it.
 _TRAINING_KEYS = (
@@ -22,7 +22,7 @@ _TRAINING_KEYS = (
     *("modules_to_save", "bias", "lora_dropout", "inference_mode", "task_type", "auto_mapping", "runtime_config"),
     *("megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"),
 )
-_ONLY: dict[str, tuple[object, ...]] = {
+_ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA", None),
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),  # the others change the base too
 }
@@ -77,11 +77,11 @@ def read_notes(file: Location, header: Header) -> Notes:
     """Reads the configs inside and beside an adapter, and refuses any setting that we would not follow."""
     name, configs = str(file), {}
     check_notes(name, header.metadata, _KNOWN_METADATA)
-    if EMBEDDED in header.metadata:
-        saved = json_object(name, EMBEDDED, header.metadata[EMBEDDED])
+    if _EMBEDDED in header.metadata:
+        saved = json_object(name, _EMBEDDED, header.metadata[_EMBEDDED])
         # Later keys win, so the transformer's go last.
         by_precedence = sorted(saved, key=lambda key: (key.startswith("transformer."), "." in key))
-        configs[EMBEDDED] = {re.sub(r"^transformer(_ref)?\.", "", key): saved[key] for key in by_precedence}
+        configs[_EMBEDDED] = {re.sub(r"^transformer(_ref)?\.", "", key): saved[key] for key in by_precedence}
     for sidecar in _sidecar_names(file, header):
         if path := (file.parent / sidecar).small_file():
             configs[sidecar] = read_json(path)
@@ -89,10 +89,12 @@ def read_notes(file: Location, header: Header) -> Notes:
     for source, config in configs.items():
         if config.get("use_dora"):
             raise RequestError(f"{file} is a DoRA adapter (use_dora in {source}), which is not supported. Use a LoRA.")
-        if is_taomate(header) and source != EMBEDDED:  # a record of its training, and not a class's arguments
-            check_notes(f"{file.parent / source}", config, [GATE_FIRST, *SCALE_KEYS])
+        if is_taomate(header) and source != _EMBEDDED:  # a record of its training, and not a class's arguments
+            check_notes(f"{file.parent / source}", config, [GATE_FIRST, *_SCALE_KEYS])
         else:
-            check_config(f"{file} ({source})", config, (*_TRAINING_KEYS, *SCALE_KEYS, "alpha", GATE_FIRST), _ONLY)
+            check_config(
+                f"{file} ({source})", config, (*_TRAINING_KEYS, *_SCALE_KEYS, "alpha", GATE_FIRST), _ALLOWED_VALUES
+            )
     everything: list[Config] = [*configs.values(), header.metadata]
     flags = (flag(name, GATE_FIRST, notes[GATE_FIRST]) for notes in everything if GATE_FIRST in notes)
     return Notes(configs, next(flags, None))
@@ -130,8 +132,8 @@ def alpha_rule(file: Location, metadata: dict[str, str], notes: Notes, row: Row)
         return AlphaRule(f"the {FASTVIDEO_FORMAT} format, which has no alpha")
     rules = {source: config for source, config in notes.configs.items() if _has_scale(config)}
     try:
-        if EMBEDDED in rules:
-            return _config_rule(rules[EMBEDDED], EMBEDDED)
+        if _EMBEDDED in rules:
+            return _config_rule(rules[_EMBEDDED], _EMBEDDED)
         for key in ("alpha", "lora_alpha"):
             if key in metadata:
                 return AlphaRule(f"the metadata's {key}", _alpha(metadata[key]))
@@ -145,7 +147,7 @@ def alpha_rule(file: Location, metadata: dict[str, str], notes: Notes, row: Row)
 
 
 def _has_scale(config: dict[str, Any]) -> bool:
-    return bool(config.keys() & {"alpha", "lora_alpha"}) or any(map(config.get, SCALE_KEYS))
+    return bool(config.keys() & {"alpha", "lora_alpha"}) or any(map(config.get, _SCALE_KEYS))
 
 
 def _config_rule(config: dict[str, Any], source: str) -> AlphaRule:

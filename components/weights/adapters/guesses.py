@@ -89,8 +89,8 @@ def about_named_recipe(
         return None
     named = table.named(settings.recipe)
     asked = named.recipe(name)
-    is_its_own_row = replace(row, steps=named.steps) == named  # The file's name may have given other steps.
-    if asked is None or is_its_own_row or (recipe and recipe.schedule == asked.schedule):
+    is_same_row = replace(row, steps=named.steps) == named  # The file's name may have given other steps.
+    if asked is None or is_same_row or (recipe and recipe.schedule == asked.schedule):
         return None
     return (
         f"{name} is a known file with another schedule than that of adapter.recipe={settings.recipe}. Leave that key "

@@ -12,8 +12,8 @@ from components.h3.config import Shape
 from components.h3.layout import Indices
 from components.system.errors import RequestError
 from components.weights.adapters.adapter import Adapter, Pair
-from components.weights.formats.checkpoint import Checkpoint, Piece
-from components.weights.formats.encodings import RowMap
+from components.weights.formats.checkpoint import Checkpoint
+from components.weights.formats.encodings import Piece, RowMap
 from components.weights.formats.tensor_io import (
     ACCELERATOR_CHUNK_ELEMENTS,
     CPU_CHUNK_ELEMENTS,
@@ -104,10 +104,10 @@ def check_finite(adapter: Adapter) -> tuple[str, ...]:
             raise RequestError(f"{adapter.file} has NaN or Inf in {key!r}. Download it again, or use an earlier save.")
         if any(extremes):
             nonzero.add(stored)
-    pairs = (pair for pairs in adapter.pairs.values() for pair in pairs)
-    deltas = (delta.stored for deltas in adapter.deltas.values() for delta in deltas)
     if adapter.banks:
         return ()
+    pairs = (pair for pairs in adapter.pairs.values() for pair in pairs)
+    deltas = (delta.stored for deltas in adapter.deltas.values() for delta in deltas)
     if any({pair.down, pair.up} <= nonzero and pair_scale(pair) for pair in pairs) or nonzero.intersection(deltas):
         return ()
     return (f"{adapter.file.name} changes nothing: all its updates are zero. Check the training run that saved it.",)

@@ -6,17 +6,20 @@ from typing import Annotated, Literal
 
 from components.system.errors import RequestError
 from components.system.fields import WEIGHTS
+from components.weights.formats.checkpoint import QkvSetting
 
 Mode = Literal["auto", "merge", "branch"]
 
 
 @dataclass(frozen=True)
 class AdapterLayer:
+    """These are the settings of one adapter file."""
+
     path: Annotated[str | None, WEIGHTS] = None
     strength: float = 1.0
     alpha: float | None = None
     mode: Mode = "auto"
-    qkv_order: Literal["auto", "stacked", "interleaved"] = "auto"
+    qkv_order: QkvSetting = "auto"
     recipe: str | None = None  # for a file whose own name and metadata tell none
     swiglu_order: Literal["auto", "value_first", "gate_first"] = "auto"
 
@@ -33,6 +36,8 @@ class AdapterLayer:
 
 @dataclass(frozen=True)
 class AdapterStack:
+    """A stack is any number of adapters, which are applied together."""
+
     layers: tuple[AdapterLayer, ...] | None = ()
 
     def __post_init__(self) -> None:

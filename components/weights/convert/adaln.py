@@ -29,14 +29,126 @@ from components.weights.formats.tensor_io import read_tensors
 from components.weights.sources.time_embedder import TimeEmbedder
 from components.weights.sources.transformer_source import TransformerSource, require_source
 
-VIDEO_TAG, TEXT_TAG, AUDIO_TAG = range(MODALITIES)
+_VIDEO_TAG, _TEXT_TAG, _AUDIO_TAG = range(MODALITIES)
 
 # For each timestep: "blocks" [block, modality, 6, hidden] and "final" [2, hidden].
 TimestepRows = dict[float, Weights]
 
-BF16_NOISE = 2e-3
-CHECKED_POINTS = 9
-CURVE_TOLERANCE = 0.01  # room for a curve that is stored in 16 bits
+_BF16_NOISE = 2e-3  # the relative rounding error of a baked table
+_CHECKED_POINTS = 9
+_CURVE_TOLERANCE = 0.01  # room for a curve that is stored in 16 bits
+
+
+@dataclass(frozen=True)
+class RowSupply:
+    """This supplies AdaLN rows. Its cache entry has a file for each timestep, so that schedules can share them."""
+
+    source: TransformerSource
+    adapters: Sequence[Adapter]
+    entry: Entry | None
+    manifest: Note  # what the entry says of itself, once it is made
+    dtype: str
+    device: str
+    require_unchanged: Callable[[], None]
+
+    def missing(self, timesteps: Sequence[float]) -> list[float]:
+        """Returns the timesteps that are not cached."""
+        return [timestep for timestep in timesteps if not (self.entry and self._file(timestep).exists())]
+
+    def rows(
+        self, timesteps: Sequence[float], cache: Cache, log: Reporter, source: TransformerSource | None = None
+    ) -> TimestepRows:
+        """Returns the rows of each timestep. Those that are not cached are computed and added to the cache."""
+        rows: TimestepRows = {}
+        for timestep in set(timesteps) - set(self.missing(timesteps)):
+            try:
+                rows[timestep] = load_verified(self._file(timestep))
+            except DamagedError as error:
+                log.warn(f"{error}, and is made again.")
+                remove(self._file(timestep))
+        if missing := [timestep for timestep in timesteps if timestep not in rows]:
+            adaln = AdaLn(require_source(source or self.source).checkpoint(), self.adapters, self.device)
+            computed = adaln.rows(missing, getattr(torch, self.dtype), log.tick)
+            self.require_unchanged()
+            try:
+                self._add(computed, cache)
+            except CacheUnwritable as error:
+                log.warn(f"The AdaLN rows are not cached. {error}")
+            rows |= computed
+        return rows
+
+    def baked_rows(
+        self,
+        timesteps: Sequence[float],
+        open_original: Callable[[], TransformerSource | None],
+        cache: Cache,
+        log: Reporter,
+    ) -> tuple[TimestepRows, float | None]:
+        """Returns the rows of an MLX conversion, and the relative error of a row that it lacked, if any.
+
+        Planning has checked the schedule, so only a keyframe's timestep can be lacking. That row is computed from the
+        model's original transformer if the conversion was made from it, and is fitted otherwise.
+        """
+        baked, error = _read_baked(self.source), None
+        rows: TimestepRows = {}
+        for timestep in timesteps:
+            if (index := self.source.baked_index(timestep)) is not None:
+                rows[timestep] = {name: table[index] for name, table in baked.items()}
+                continue
+            # Where the row is cached already, the original weights are not needed.
+            original = self._original(open_original) if self.missing([timestep]) else self.source
+            if original:
+                rows |= self.rows([timestep], cache, log, original)
+                error = error or 0.0
+            else:
+                rows[timestep], error = _fit_rows(self.source, baked, timestep)
+                log.warn(
+                    f"{self.source.location} has no AdaLN row for keyframes, and its source weights are not in "
+                    f"model.path. The row is fitted from the baked ones, with a relative error of {error:.1e} on the "
+                    "final layer."
+                )
+        dtype = getattr(torch, self.dtype)
+        return {t: {name: row.to(dtype) for name, row in tensors.items()} for t, tensors in rows.items()}, error
+
+    def _original(self, open_original: Callable[[], TransformerSource | None]) -> TransformerSource | None:
+        """Returns the transformer that the conversion was made from, if it is on this machine."""
+        try:
+            original = open_original()
+        except H3Error:
+            return None  # deleted in part, which the caller's warning covers
+        return original if original and _was_converted_from(self.source, original) else None
+
+    def _add(self, rows: TimestepRows, cache: Cache) -> None:
+        if self.entry is None:
+            return
+        cache.publish(self.entry, 0, lambda folder: self.manifest)
+        cache.make_room(sum(tensor.nbytes for tensors in rows.values() for tensor in tensors.values()))
+        with self.entry.locked():
+            for timestep, tensors in rows.items():
+                with atomic(self._file(timestep), CacheUnwritable) as partial:
+                    save_with_checksums(partial, tensors)
+
+    def _file(self, timestep: float) -> Path:
+        assert self.entry is not None
+        return self.entry.folder / f"{struct.pack('>f', timestep).hex()}.safetensors"
+
+
+def modulation_table(rows: TimestepRows, schedule: Schedule, with_keyframes: bool) -> ModulationTable:
+    """Arranges the rows by step, as the transformer reads them."""
+    blocks, final = [], []
+    for video, audio, keyframe in schedule.timesteps():
+        # In the order of `Slot`. One that no row uses repeats another.
+        slots = [
+            (video, _VIDEO_TAG),
+            (video, _TEXT_TAG),
+            (audio, _AUDIO_TAG),
+            (keyframe if with_keyframes else video, _VIDEO_TAG),
+            (GIVEN_SOUND_TIMESTEP if schedule.given_sound else audio, _AUDIO_TAG),
+        ]
+        blocks.append(torch.stack([rows[timestep]["blocks"][:, tag] for timestep, tag in slots], dim=1))
+        final.append(torch.stack([rows[video]["final"], rows[audio]["final"]]))
+    head_weights = torch.from_numpy(schedule.head_weights()) if schedule.output_heads > 1 else None
+    return ModulationTable(torch.stack(blocks), torch.stack(final), head_weights)
 
 
 class AdaLn:
@@ -103,7 +215,7 @@ class AdaLn:
         embedder = next((adapter.time_embedder for adapter in self.adapters if adapter.time_embedder), None)
         if embedder is None:
             return []
-        check_time_embedder(embedder, self._tensor("adaln_curve").whole().cpu())
+        _check_time_embedder(embedder, self._tensor("adaln_curve").whole().cpu())
         return [embedding.to(self.device) for embedding in _embed_with(embedder, timesteps)]
 
     def _add_full_width_updates(self, outputs: Tensor, module: str, full_embeddings: Sequence[Tensor]) -> Tensor:
@@ -120,15 +232,15 @@ class AdaLn:
         return outputs
 
 
-def check_time_embedder(embedder: TimeEmbedder, curve: Tensor) -> None:
+def _check_time_embedder(embedder: TimeEmbedder, curve: Tensor) -> None:
     """Refuses an embedder that a pruned checkpoint's curve was not made from.
 
     Pruning only centres and rotates the embeddings and drops their least directions, so distances stay as they were.
     """
-    points = torch.linspace(0, len(curve) - 1, CHECKED_POINTS).round().long()
+    points = torch.linspace(0, len(curve) - 1, _CHECKED_POINTS).round().long()
     embeddings = torch.stack(_embed_with(embedder, (points / (len(curve) - 1)).tolist()))
     full, pruned = torch.pdist(embeddings), torch.pdist(curve[points])
-    if not (full - pruned).norm() <= CURVE_TOLERANCE * full.norm():
+    if not (full - pruned).norm() <= _CURVE_TOLERANCE * full.norm():
         raise RequestError(
             f"The pruned transformer was not made from {embedder.transformer}, whose time embedder its adapter's "
             "AdaLN updates would read. Give its source as model.path, or set model.task to FL2VA or Ref2VA."
@@ -136,6 +248,7 @@ def check_time_embedder(embedder: TimeEmbedder, curve: Tensor) -> None:
 
 
 def _embed_with(embedder: TimeEmbedder, timesteps: Sequence[float]) -> list[Tensor]:
+    """Returns each timestep's embedding in the unpruned model, on the CPU."""
     weights = embedder.weights
     vectors = _sinusoids(timesteps, weights["time_in.weight"].shape[1], "cpu")
     for layer in ("time_in", "time_out"):
@@ -149,25 +262,7 @@ def _sinusoids(timesteps: Sequence[float], count: int, device: str) -> list[Tens
     return [torch.cat([(t * frequencies).cos(), (t * frequencies).sin()]) for t in timesteps]
 
 
-def modulation_table(rows: TimestepRows, schedule: Schedule, with_keyframes: bool) -> ModulationTable:
-    """Arranges the rows by step, as the transformer reads them."""
-    blocks, final = [], []
-    for video, audio, keyframe in schedule.timesteps():
-        # In the order of `Slot`. One that no row uses repeats another.
-        slots = [
-            (video, VIDEO_TAG),
-            (video, TEXT_TAG),
-            (audio, AUDIO_TAG),
-            (keyframe if with_keyframes else video, VIDEO_TAG),
-            (GIVEN_SOUND_TIMESTEP if schedule.given_sound else audio, AUDIO_TAG),
-        ]
-        blocks.append(torch.stack([rows[timestep]["blocks"][:, tag] for timestep, tag in slots], dim=1))
-        final.append(torch.stack([rows[video]["final"], rows[audio]["final"]]))
-    head_weights = torch.from_numpy(schedule.head_weights()) if schedule.output_heads > 1 else None
-    return ModulationTable(torch.stack(blocks), torch.stack(final), head_weights)
-
-
-def read_baked(source: TransformerSource) -> Weights:
+def _read_baked(source: TransformerSource) -> Weights:
     """Returns an MLX conversion's tables "blocks" and "final". Their first axis is the baked timestep."""
     config, tables = source.config, read_tensors(source.checkpoint().baked)
     vectors = [tables[f"block.{b}.table.{v}"] for b in range(config.blocks) for v in range(VECTORS_PER_MODALITY)]
@@ -176,7 +271,7 @@ def read_baked(source: TransformerSource) -> Weights:
     return {"blocks": blocks.permute(2, 0, 3, 1, 4), "final": final}
 
 
-def approximate(source: TransformerSource, baked: Weights, timestep: float) -> tuple[Weights, float]:
+def _fit_rows(source: TransformerSource, baked: Weights, timestep: float) -> tuple[Weights, float]:
     """Fits the rows of another timestep. Returns them with their relative error on the final layer.
 
     The projections are affine, so a blend of the baked rows is right if the same blend of their time embeddings is.
@@ -185,7 +280,7 @@ def approximate(source: TransformerSource, baked: Weights, timestep: float) -> t
     adaln = AdaLn(source.checkpoint(), (), "cpu")
     target, *known = adaln.embed([timestep, *source.baked_timesteps])
     offsets = (torch.stack(known) - target).double()
-    ridge = (BF16_NOISE * target.norm()) ** 2 * torch.eye(len(known))
+    ridge = (_BF16_NOISE * target.norm()) ** 2 * torch.eye(len(known))
     blend = torch.linalg.solve(offsets @ offsets.T + ridge, torch.ones(len(known), dtype=torch.float64))
     blend = (blend / blend.sum()).float()
     rows = {name: torch.tensordot(blend, table.float(), dims=1) for name, table in baked.items()}
@@ -193,7 +288,7 @@ def approximate(source: TransformerSource, baked: Weights, timestep: float) -> t
     return rows, float((rows["final"] - exact).norm() / exact.norm())
 
 
-def was_converted_from(conversion: TransformerSource, candidate: TransformerSource) -> bool:
+def _was_converted_from(conversion: TransformerSource, candidate: TransformerSource) -> bool:
     """Returns whether an MLX conversion was made from the candidate checkpoint.
 
     Its manifest names no source, but it keeps the time embedder, which every fine-tune changes.
@@ -206,97 +301,3 @@ def was_converted_from(conversion: TransformerSource, candidate: TransformerSour
     first = MergedTensor(name, shapes[name], conversion.checkpoint(), (), "cpu").whole()
     second = MergedTensor(name, shapes[name], candidate.checkpoint(), (), "cpu").whole()
     return torch.equal(first.bfloat16(), second.bfloat16())
-
-
-@dataclass(frozen=True)
-class RowSupply:
-    """This supplies AdaLN rows. Its cache entry has a file for each timestep, so that schedules can share them."""
-
-    source: TransformerSource
-    adapters: Sequence[Adapter]
-    entry: Entry | None
-    manifest: Note  # what the entry says of itself, once it is made
-    dtype: str
-    device: str
-    require_unchanged: Callable[[], None]
-
-    def missing(self, timesteps: Sequence[float]) -> list[float]:
-        """Returns the timesteps that are not cached."""
-        return [timestep for timestep in timesteps if not (self.entry and self._file(timestep).exists())]
-
-    def rows(
-        self, timesteps: Sequence[float], cache: Cache, log: Reporter, source: TransformerSource | None = None
-    ) -> TimestepRows:
-        """Returns the rows of each timestep. Those that are not cached are computed and added to the cache."""
-        rows: TimestepRows = {}
-        for timestep in set(timesteps) - set(self.missing(timesteps)):
-            try:
-                rows[timestep] = load_verified(self._file(timestep))
-            except DamagedError as error:
-                log.warn(f"{error}, and is made again.")
-                remove(self._file(timestep))
-        if missing := [timestep for timestep in timesteps if timestep not in rows]:
-            adaln = AdaLn(require_source(source or self.source).checkpoint(), self.adapters, self.device)
-            computed = adaln.rows(missing, getattr(torch, self.dtype), log.tick)
-            self.require_unchanged()
-            try:
-                self._add(computed, cache)
-            except CacheUnwritable as error:
-                log.warn(f"The AdaLN rows are not cached. {error}")
-            rows |= computed
-        return rows
-
-    def _add(self, rows: TimestepRows, cache: Cache) -> None:
-        if self.entry is None:
-            return
-        cache.publish(self.entry, 0, lambda folder: self.manifest)
-        cache.make_room(sum(tensor.nbytes for tensors in rows.values() for tensor in tensors.values()))
-        with self.entry.locked():
-            for timestep, tensors in rows.items():
-                with atomic(self._file(timestep), CacheUnwritable) as partial:
-                    save_with_checksums(partial, tensors)
-
-    def _file(self, timestep: float) -> Path:
-        assert self.entry is not None
-        return self.entry.folder / f"{struct.pack('>f', timestep).hex()}.safetensors"
-
-    def baked_rows(
-        self,
-        timesteps: Sequence[float],
-        open_original: Callable[[], TransformerSource | None],
-        cache: Cache,
-        log: Reporter,
-    ) -> tuple[TimestepRows, float | None]:
-        """Returns the rows of an MLX conversion, and the relative error of a row that it lacked, if any.
-
-        Planning has checked the schedule, so only a keyframe's timestep can be lacking. That row is computed from the
-        model's original transformer if the conversion was made from it, and is fitted otherwise.
-        """
-        baked, error = read_baked(self.source), None
-        rows: TimestepRows = {}
-        for timestep in timesteps:
-            if (index := self.source.baked_index(timestep)) is not None:
-                rows[timestep] = {name: table[index] for name, table in baked.items()}
-                continue
-            # Where the row is cached already, the original weights are not needed.
-            original = self._original(open_original) if self.missing([timestep]) else self.source
-            if original:
-                rows |= self.rows([timestep], cache, log, original)
-                error = error or 0.0
-            else:
-                rows[timestep], error = approximate(self.source, baked, timestep)
-                log.warn(
-                    f"{self.source.location} has no AdaLN row for keyframes, and its source weights are not in "
-                    f"model.path. The row is fitted from the baked ones, with a relative error of {error:.1e} on the "
-                    "final layer."
-                )
-        dtype = getattr(torch, self.dtype)
-        return {t: {name: row.to(dtype) for name, row in tensors.items()} for t, tensors in rows.items()}, error
-
-    def _original(self, open_original: Callable[[], TransformerSource | None]) -> TransformerSource | None:
-        """Returns the transformer that the conversion was made from, if it is on this machine."""
-        try:
-            original = open_original()
-        except H3Error:
-            return None  # deleted in part, which the caller's warning covers
-        return original if original and was_converted_from(self.source, original) else None

@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from components.backends.protocol import ModulationTable, Reporter, WeightFormat, Weights
 from components.cache.entry import MERGE_VERSION, CacheUnwritable, Entry, cache_key, load_verified, save_with_checksums
-from components.cache.migrations import keyed_fields as keyed_fields
+from components.cache.migrations import keyed_fields
 from components.cache.migrations import keyed_reading as keyed_reading
 from components.cache.store import Cache, digests
 from components.h3.config import TransformerConfig
@@ -26,25 +26,47 @@ from components.system.read_ahead import Span, whole_files
 from components.weights.adapters.adapter import Adapter
 from components.weights.adapters.report import MergeReport
 from components.weights.sources.location import Location
-from components.weights.sources.transformer_source import TransformerSource, require_source
+from components.weights.sources.transformer_source import TransformerSource, remember_source, require_source
 
 if TYPE_CHECKING:
     from components.weights.convert.adaln import RowSupply
     from components.weights.convert.conversion import Converter
 
+_RUN_TIME_OPTIONS = ("dequantize_from_rows",)  # of a quantization; they leave the stored bytes as they are
 
-_RUN_TIME_OPTIONS = ("dequantize_from_rows",)
+
+@dataclass(frozen=True)
+class Packing:
+    """A packing says what the transformer's matrices are turned into."""
+
+    backend: str
+    dtype: str
+    quantization: str
+    options: dict[str, object]
+    quantized: bool
+    as_arrived: bool  # an MLX conversion that is used without requantizing
+
+    @property
+    def keyed(self) -> dict[str, object]:
+        """Returns the settings that affect the stored bytes."""
+        options = {key: value for key, value in self.options.items() if key not in _RUN_TIME_OPTIONS}
+        return {"backend": self.backend, "dtype": self.dtype, "quantization": self.quantization, "options": options}
 
 
 @dataclass(frozen=True)
 class Units:
+    """This reads the converted weights, one unit at a time, and then says how the adapters were merged."""
+
     read: Callable[[str], Weights]
     reports: Callable[[], list[MergeReport]]  # for each adapter
 
 
 @dataclass(eq=False)
 class TransformerLoader:
-    """A session keeps this from job to job, as a streamed transformer goes on reading through it."""
+    """A loader supplies a transformer's converted weights and its AdaLN table.
+
+    A session keeps it from job to job, as a streamed transformer goes on reading through it.
+    """
 
     source: TransformerSource
     adapters: Sequence[Adapter]
@@ -64,40 +86,32 @@ class TransformerLoader:
 
     @property
     def entry(self) -> Entry:
-        return self._entries[0]
+        return self._entries.weights
 
     @property
     def identity(self) -> object:
-        """A value that is equal wherever the same transformer would be built."""
+        """Returns a value that is equal wherever the same transformer would be built."""
         return self.entry, self.weight_format
 
     @cached_property
-    def row_supply(self) -> RowSupply:
-        from components.weights.convert.adaln import RowSupply
-
-        entry = self._entries[1] if self.use_cache else None
-        source, adapters = self.source, self.adapters
-        manifest = {"description": description_of(source, adapters), "sources": source_paths(source, adapters)}
-        return RowSupply(source, adapters, entry, manifest, self.packing.dtype, self.device, self.require_unchanged)
-
-    @cached_property
     def warnings(self) -> list[str]:
-        """The warnings that only the adapters' values can give. An adapter that holds NaN is refused."""
-        from components.weights.adapters import merging
+        """Returns the warnings that only the adapters' values can give. An adapter that holds NaN is refused."""
+        from components.weights.adapters.merging import check_finite
 
         if self.use_cache and "warnings" in (manifest := self.entry.manifest() or {}):
             return list(manifest["warnings"])
-        return [warning for adapter in self.adapters for warning in merging.check_finite(adapter)]
+        return [warning for adapter in self.adapters for warning in check_finite(adapter)]
 
     @cached_property
     def scales(self) -> list[list[float]]:
-        """The distinct scales of each adapter's pairs."""
+        """Returns the distinct scales of each adapter's pairs."""
         from components.weights.adapters.merging import pair_scale
 
         return [sorted({pair_scale(pair) for pairs in a.pairs.values() for pair in pairs}) for a in self.adapters]
 
     def missing_rows(self, schedule: Schedule) -> list[float]:
-        return [] if schedule in self.supplied else self.row_supply.missing(schedule.distinct_timesteps())
+        """Returns the schedule's timesteps whose AdaLN rows still have to be computed from the source."""
+        return [] if schedule in self.supplied else self._row_supply.missing(schedule.distinct_timesteps())
 
     def modulation(
         self, schedule: Schedule, gives_pictures: bool, original: Callable[[], TransformerSource | None]
@@ -115,12 +129,12 @@ class TransformerLoader:
             timesteps = sorted({timestep for forward in schedule.timesteps() for timestep in forward[:used]})
             if schedule.given_sound:
                 timesteps.append(GIVEN_SOUND_TIMESTEP)
-            rows, error = self.row_supply.baked_rows(timesteps, original, self.cache, self.log)
+            rows, error = self._row_supply.baked_rows(timesteps, original, self.cache, self.log)
         else:
             timesteps = schedule.distinct_timesteps()
             if self.missing_rows(schedule):
                 timesteps = sorted({*timesteps, GIVEN_SOUND_TIMESTEP})
-            rows = self.row_supply.rows(timesteps, self.cache, self.log)
+            rows = self._row_supply.rows(timesteps, self.cache, self.log)
         self.supplied.add(schedule)
         return modulation_table(rows, schedule, gives_pictures), error
 
@@ -146,7 +160,7 @@ class TransformerLoader:
                 self.log.tick(done, len(self.config.units))
             return {
                 "description": description_of(self.source, self.adapters, self.packing),
-                "sources": source_paths(self.source, self.adapters),
+                "sources": _source_paths(self.source, self.adapters),
                 # Baked AdaLN tables are not cached, so their file stays in use.
                 "replaces": [] if self.source.baked_timesteps else hub_addresses(self.source.files),
                 "adapters": converter.report(),
@@ -159,13 +173,15 @@ class TransformerLoader:
                 self.log.warn(f"The cache entry {self.entry.folder} is damaged, and is made again.")
             self.cache.publish(self.entry, expected_bytes, build)
         if self.source.location.repository:
-            self.cache.remember_source(self.source)
+            remember_source(self.source, self.cache)
 
     def keep(self) -> None:
+        """Pins the cached weights and AdaLN rows, so that they are never evicted."""
         for entry in self._entries:
             entry.keep()
 
     def units(self, pinned: bool) -> Units:
+        """Returns a reader of the cached weights, or else one that converts each unit as it is read."""
         if self.use_cache and (manifest := self.entry.manifest()):
             reports = manifest["adapters"]
             return Units(lambda unit: self._read_cached(unit, pinned), lambda: reports)
@@ -173,12 +189,13 @@ class TransformerLoader:
         return Units(lambda unit: self._convert_unit(converter, unit), converter.report)
 
     def _read_cached(self, unit: str, pinned: bool) -> Weights:
+        """Reads a unit from the cache. A damaged one is converted again, and its file is replaced."""
         file = self.entry.folder / f"{unit}.safetensors"
         try:
             return load_verified(file, pinned)
         except DamagedError as error:
             self.log.warn(f"{error}, and is made again.")
-        if not all(source.is_downloaded() for source in self.source.files):
+        if not self.source.is_downloaded():
             self.entry.mark_damaged()
             require_source(self.source)
         weights = self._convert_unit(self._converter(), unit)
@@ -198,51 +215,68 @@ class TransformerLoader:
 
         from components.weights.convert.conversion import Converter
 
-        weights, packing = (self.config, self.source.checkpoint(), self.adapters, self.weight_format), self.packing
-        return Converter(*weights, getattr(torch, packing.dtype), self.device, packing.quantized, packing.as_arrived)
+        return Converter(
+            self.config,
+            self.source.checkpoint(),
+            self.adapters,
+            self.weight_format,
+            getattr(torch, self.packing.dtype),
+            self.device,
+            self.packing.quantized,
+            self.packing.as_arrived,
+        )
 
     @cached_property
-    def _entries(self) -> tuple[Entry, Entry]:
-        entries = transformer_entries(self.source, self.adapters, self.packing, self.cache)
-        for entry in entries if self.use_cache else ():
-            entry.use(self)
+    def _row_supply(self) -> RowSupply:
+        from components.weights.convert.adaln import RowSupply
+
+        entry = self._entries.adaln if self.use_cache else None
+        source, adapters = self.source, self.adapters
+        manifest = {"description": description_of(source, adapters), "sources": _source_paths(source, adapters)}
+        return RowSupply(source, adapters, entry, manifest, self.packing.dtype, self.device, self.require_unchanged)
+
+    @cached_property
+    def _entries(self) -> _Entries:
+        entries = _entries_for(self.source, self.adapters, self.packing, self.cache)
+        if self.use_cache:
+            for entry in entries:
+                entry.use(self)
         return entries
 
 
-@dataclass(frozen=True)
-class Packing:
-    """A packing says what the transformer's matrices are turned into."""
-
-    backend: str
-    dtype: str
-    quantization: str
-    options: dict[str, object]
-    quantized: bool
-    as_arrived: bool  # an MLX conversion that is used without requantizing
-
-    @property
-    def keyed(self) -> dict[str, object]:
-        """Returns the settings that affect the stored bytes."""
-        options = {key: value for key, value in self.options.items() if key not in _RUN_TIME_OPTIONS}
-        return {"backend": self.backend, "dtype": self.dtype, "quantization": self.quantization, "options": options}
+class _Entries(NamedTuple):
+    weights: Entry
+    adaln: Entry
 
 
-def transformer_entries(
-    source: TransformerSource, adapters: Sequence[Adapter], packing: Packing, cache: Cache
-) -> tuple[Entry, Entry]:
+def _entries_for(source: TransformerSource, adapters: Sequence[Adapter], packing: Packing, cache: Cache) -> _Entries:
     """Returns the cache entries for the converted weights and for the AdaLN rows."""
     base = {"source": digests(source.files, cache), "config": keyed_fields(source.config), "order": source.qkv_order}
     base |= keyed_reading(source.reading)
-    updates = [_identity(adapter, cache) for adapter in adapters]
+    updates = [_adapter_identity(adapter, cache) for adapter in adapters]
     adaln_names = source.config.adaln_shapes().keys()
     adaln_updates = [update for update, adapter in zip(updates, adapters, strict=True) if adapter.targets & adaln_names]
     merging: dict[str, object] = {"adapters": updates, "modes": [adapter.settings.mode for adapter in adapters]}
     if adapters and packing.quantized:
         merging["merge"] = MERGE_VERSION
-    return (
+    return _Entries(
         cache.entry("weights", cache_key(**base, **packing.keyed, **merging)),
         cache.entry("adaln", cache_key(**base, dtype=packing.dtype, adapters=adaln_updates)),
     )
+
+
+def _adapter_identity(adapter: Adapter, cache: Cache) -> dict[str, object]:
+    """Returns everything about an adapter that affects the merged weights."""
+    from components.weights.adapters.merging import pair_scale  # it needs torch, and a plan does not get this far
+
+    return {
+        "content": digests([adapter.file], cache),
+        "strength": float(adapter.settings.strength),
+        "scales": {name: [pair_scale(pair) for pair in pairs] for name, pairs in adapter.pairs.items()},
+        "order": adapter.qkv_order,
+        **keyed_reading(adapter.reading),
+        **({"time_embedder": adapter.time_embedder.identity} if adapter.time_embedder else {}),
+    }
 
 
 def description_of(source: TransformerSource, adapters: Sequence[Adapter], packing: Packing | None = None) -> str:
@@ -252,7 +286,7 @@ def description_of(source: TransformerSource, adapters: Sequence[Adapter], packi
     return f"{weights}, {packing.quantization} on {packing.backend}" if packing else weights
 
 
-def source_paths(source: TransformerSource, adapters: Sequence[Adapter]) -> list[str]:
+def _source_paths(source: TransformerSource, adapters: Sequence[Adapter]) -> list[str]:
     """Returns the files that an entry is made from. Once one of them is gone, the entry is never evicted."""
     return [str(file.path) for file in (*source.files, *(adapter.file for adapter in adapters))]
 
@@ -265,17 +299,3 @@ def hub_addresses(files: Iterable[Location]) -> list[str]:
             inside = str(file).removeprefix(file.repository)
             addresses.append(f"hf://{file.repository}@{file.commit}{inside}")
     return addresses
-
-
-def _identity(adapter: Adapter, cache: Cache) -> dict[str, object]:
-    """Returns everything about an adapter that affects the merged weights."""
-    from components.weights.adapters.merging import pair_scale  # it needs torch, and a plan does not get this far
-
-    return {
-        "content": digests([adapter.file], cache),
-        "strength": float(adapter.settings.strength),
-        "scales": {name: [pair_scale(pair) for pair in pairs] for name, pairs in adapter.pairs.items()},
-        "order": adapter.qkv_order,
-        **keyed_reading(adapter.reading),
-        **({"time_embedder": adapter.time_embedder.identity} if adapter.time_embedder else {}),
-    }

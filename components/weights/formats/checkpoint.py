@@ -12,15 +12,15 @@ import numpy as np
 
 from components.h3.config import PATCH_WIDTH, Shape, TransformerConfig
 from components.system.errors import RequestError
-from components.weights.formats.encodings import Piece as Piece
-from components.weights.formats.encodings import RowMap, Weight, check_metadata, find_weights
+from components.weights.formats.encodings import Piece, RowMap, Weight, check_metadata, find_weights
 from components.weights.formats.header import StoredTensor
 from components.weights.formats.metadata import Config, Marker, check_config, declared_storage, flag
 
 QkvOrder = Literal["stacked", "interleaved"]
+QkvSetting = Literal["auto", "stacked", "interleaved"]  # what the user says of it
 Rows = Literal["all", "q", "k", "v", "fused", "gate first"]
 
-WRAPPERS = ("base_model.model.", "model.diffusion_model.", "diffusion_model.", "transformer.", "transformer_ref.")
+_WRAPPERS = ("base_model.model.", "model.diffusion_model.", "diffusion_model.", "transformer.", "transformer_ref.")
 FLATTENED_WRAPPER = "lora_unet_"
 
 # Whole paths are looked up, never substrings: `proj_in` is both a patch projection and the end of a time layer's name.
@@ -68,7 +68,7 @@ _IN_BLOCK: dict[str, tuple[str, Rows]] = {
     "attn.v_proj": ("qkv", "v"),
 }
 
-BAKED_PREFIX = "__adaln_cache."
+_BAKED_PREFIX = "__adaln_cache."
 GATE_FIRST = "swiglu_gate_first"
 _CURVE = "adaln_t_table"
 _ROPE = "rope.inv_freq"
@@ -125,13 +125,12 @@ class Target:
 
 def find_module(path: str) -> Target | None:
     """Returns the target for a module's name in any known spelling, or None if H3 has no such module."""
-    path = path.removeprefix(next((w for w in (*WRAPPERS, FLATTENED_WRAPPER) if path.startswith(w)), ""))
 
     def spell(name: str) -> str:
         """Drops the difference between dots and underscores, since converters turn each into the other."""
         return name.replace(".", "_")
 
-    path = spell(path)
+    path = spell(_unwrapped(path, (*_WRAPPERS, FLATTENED_WRAPPER)))
     for our_name, spellings in _TOP_LEVEL.items():
         if path in map(spell, spellings):
             return Target(our_name)
@@ -141,6 +140,11 @@ def find_module(path: str) -> Target | None:
     stack = next((our_name for our_name, spellings in _STACKS.items() if match[1] in map(spell, spellings)), None)
     inner = next((target for spelling, target in _IN_BLOCK.items() if match[3] == spell(spelling)), None)
     return Target(f"{stack}.{match[2]}.{inner[0]}", inner[1]) if stack and inner else None
+
+
+def _unwrapped(key: str, wrappers: Sequence[str] = _WRAPPERS) -> str:
+    """Removes the prefix that a tool puts before all of the model's names."""
+    return key.removeprefix(next((wrapper for wrapper in wrappers if key.startswith(wrapper)), ""))
 
 
 @dataclass(frozen=True)
@@ -173,6 +177,7 @@ class _Entry:
 
 
 def is_transformer_config(config: Config) -> bool:
+    """Returns whether a config describes H3's transformer, and not something else that lies beside it."""
     transformer_keys = {*_SIZE_KEYS, *_CONFIG_KEYS, *_ALLOWED_VALUES}
     return str(config.get("_class_name")).startswith("MiniMaxH3") or bool(config.keys() & transformer_keys)
 
@@ -188,11 +193,12 @@ def resolve_checkpoint(
 
     `settings` is the checkpoint's config, which gives what the shapes cannot tell.
     """
-    wrapper = next((w for w in WRAPPERS if all(key.startswith(w) for key in tensors)), "")
+    wrapper = next((w for w in _WRAPPERS if all(key.startswith(w) for key in tensors)), "")
     tensors = {key.removeprefix(wrapper): stored for key, stored in tensors.items()}
-    baked = {key.removeprefix(BAKED_PREFIX): stored for key, stored in tensors.items() if key.startswith(BAKED_PREFIX)}
+    unbaked = {key: stored for key, stored in tensors.items() if not key.startswith(_BAKED_PREFIX)}
+    baked = {key.removeprefix(_BAKED_PREFIX): stored for key, stored in tensors.items() if key not in unbaked}
     declared = declared_storage(name, metadata, settings, _unwrapped)
-    weights = find_weights(name, {key: s for key, s in tensors.items() if not key.startswith(BAKED_PREFIX)}, declared)
+    weights = find_weights(name, unbaked, declared)
     entries = [_entry(name, key, weight) for key, weight in weights.items() if key not in _UNUSED]
     check_metadata(name, metadata, tensors, declared, known=[GATE_FIRST, "qkv_layout"])
     if _ROPE in tensors and len(tensors[_ROPE].shape) == 1:
@@ -203,31 +209,7 @@ def resolve_checkpoint(
     gate_first = gate_first and any(".ff.net.0.proj." in key for key in weights)
     if gate_first:
         entries = [replace(entry, target=entry.target.with_gate_first()) for entry in entries]
-
-    shapes = config.shapes()
-    pieces: dict[str, list[Piece]] = {our_name: [] for our_name in shapes}
-    for entry in entries:
-        if entry.target.name not in shapes:
-            raise RequestError(f"{name} has {entry.key!r}, which is no part of this H3 transformer.")
-        whole = shapes[entry.target.name]
-        expected = entry.target.stored_shape(whole)
-        if entry.shape != expected:
-            raise RequestError(f"{name}: {entry.key!r} has shape {list(entry.shape)}, where {list(expected)} belongs.")
-        rows = entry.target.row_map(whole, config, qkv_order)
-        pieces[entry.target.name].append(Piece(entry.weight.stored, rows, entry.weight.encoding))
-    for our_name, found in pieces.items():
-        found.sort(key=lambda piece: piece.rows.offset)
-        if [piece.rows.offset for piece in found] + [shapes[our_name][0]] != _row_bounds(found):
-            raise RequestError(f"{name} lacks or repeats some of the tensor {our_name!r}. Download it again.")
-    return Checkpoint(config, pieces, baked, tensors.get(_ROPE), gate_first)
-
-
-def _row_bounds(pieces: list[Piece]) -> list[int]:
-    return [0, *(piece.rows.offset + len(piece.rows.order) for piece in pieces)]
-
-
-def _unwrapped(key: str) -> str:
-    return key.removeprefix(next((wrapper for wrapper in WRAPPERS if key.startswith(wrapper)), ""))
+    return Checkpoint(config, _pieces(name, entries, config, qkv_order), baked, tensors.get(_ROPE), gate_first)
 
 
 def _entry(name: str, key: str, weight: Weight) -> _Entry:
@@ -296,3 +278,25 @@ def _stated_settings(name: str, settings: dict[str, Any]) -> dict[str, Any]:
                 raise RequestError(f"The config of {name} gives {key} as {settings[key]!r}, not a positive number.")
             stated[our_name] = settings[key] if our_name == "rope_freqs" else float(settings[key])
     return stated
+
+
+def _pieces(name: str, entries: list[_Entry], config: TransformerConfig, qkv_order: QkvOrder) -> dict[str, list[Piece]]:
+    """Returns the pieces of each of our tensors, and refuses a file in which they do not cover its rows exactly."""
+    shapes = config.shapes()
+    pieces: dict[str, list[Piece]] = {our_name: [] for our_name in shapes}
+    for entry in entries:
+        if entry.target.name not in shapes:
+            raise RequestError(f"{name} has {entry.key!r}, which is no part of this H3 transformer.")
+        whole = shapes[entry.target.name]
+        expected = entry.target.stored_shape(whole)
+        if entry.shape != expected:
+            raise RequestError(f"{name}: {entry.key!r} has shape {list(entry.shape)}, where {list(expected)} belongs.")
+        rows = entry.target.row_map(whole, config, qkv_order)
+        pieces[entry.target.name].append(Piece(entry.weight.stored, rows, entry.weight.encoding))
+    for our_name, found in pieces.items():
+        found.sort(key=lambda piece: piece.rows.offset)
+        starts = [piece.rows.offset for piece in found]
+        ends = [piece.rows.offset + len(piece.rows.order) for piece in found]
+        if [*starts, shapes[our_name][0]] != [0, *ends]:
+            raise RequestError(f"{name} lacks or repeats some of the tensor {our_name!r}. Download it again.")
+    return pieces

@@ -14,7 +14,7 @@ from components.weights.formats.forms.affine import Affine as Affine
 from components.weights.formats.forms.base import EncodedTensor, Encoding, StoredModule
 from components.weights.formats.forms.grouped_int8 import GroupedInt8
 from components.weights.formats.forms.int4_convrot import Int4ConvRot
-from components.weights.formats.forms.nvfp4 import Nvfp4 as Nvfp4
+from components.weights.formats.forms.nvfp4 import Nvfp4
 from components.weights.formats.forms.scaled import Scaled
 from components.weights.formats.header import FLOAT_DTYPES, StoredTensor
 from components.weights.formats.metadata import MARKERS_KEY, WAY_OUT, Config, DeclaredStorage, Marker, check_notes

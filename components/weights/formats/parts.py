@@ -27,11 +27,86 @@ PartName = Literal["text", "vision", "picture_encoder", "video_decoder", "audio_
 
 
 @dataclass(frozen=True)
+class Component:
+    """This describes the tensor names of the text encoder or of one VAE."""
+
+    renamed: dict[str, str]  # patterns, applied in turn
+    names: str  # a pattern for every weight that one of its parts may have
+    unused: str  # and one for how the other tensors of a published file start
+
+    def rename(self, key: str) -> str:
+        """Returns the released diffusers name for a tensor name in any known spelling."""
+        for pattern, replacement in self.renamed.items():
+            key = re.sub(pattern, replacement, key)
+        return key
+
+
+_AFFINE = r"\.(weight|bias)"
+_KERNEL = r"\.(weight|weight_g|weight_v|bias)"
+_SNAKE = r"\.(act\.(alpha|beta)|upsample\.filter|downsample\.lowpass\.filter)"
+_TEXT_LAYERS = "|".join(map(str, range(TEXT_ENCODER_LAYERS)))
+
+_COMPONENTS: dict[ComponentName, Component] = {
+    "text_encoder": Component(
+        renamed={
+            r"^(model\.)?(language_model\.)?(?=(layers|embed_tokens|norm)\.)": "model.language_model.",
+            r"^visual\.": "model.visual.",
+        },
+        names=(
+            r"model\.language_model\.(embed_tokens|layers\.\d+\.((input|post_attention)_layernorm"
+            r"|self_attn\.([qkvo]_proj|[qk]_norm)|mlp\.(gate|up|down)_proj))\.weight"
+            r"|model\.visual\.(pos_embed\.weight|(patch_embed\.proj|blocks\.\d+\.(norm[12]|attn\.(qkv|proj)"
+            rf"|mlp\.linear_fc[12])|(merger|deepstack_merger_list\.\d+)\.(norm|linear_fc[12])){_AFFINE})"
+        ),
+        unused=r"lm_head\.|model\.language_model\.(norm|layers\.\d+)\.",
+    ),
+    "vae": Component(
+        renamed={
+            r"^encoder\.down\.(\d+)\.block\.": r"encoder.down_blocks.\1.resnets.",
+            r"^encoder\.down\.(\d+)\.downsample\.": r"encoder.down_blocks.\1.downsamplers.0.",
+            r"\.nin_shortcut\.": ".conv_shortcut.",
+            r"^decoder\.x_embedder\.": "decoder.proj_in.",
+            r"\.attn\.to_out\.(?!0\.)": ".attn.to_out.0.",
+            r"\.ff\.w2\.": ".ff.net.2.",
+        },
+        names=(
+            r"((post_)?quant_conv|encoder\.(conv_in|conv_out|norm_out|down_blocks\.\d+\.(downsamplers\.0\.conv"
+            r"|resnets\.\d+\.(norm[12]|conv[12]|conv_shortcut)))|decoder\.(proj_in|proj_out|norm_out"
+            rf"|transformer_blocks\.\d+\.(attn\.to_(q|k|v|qkv|out\.0)|ff\.(w1|net\.0\.proj|net\.2)))){_AFFINE}"
+            r"|decoder\.(register_tokens|transformer_blocks\.\d+\.(scale[12]|norm[12]\.weight))"
+        ),
+        unused=r"(decoder\.mask_token|latents_mean|latents_std)$",
+    ),
+    "audio_vae": Component(
+        renamed={
+            r"parametrizations\.weight\.original0$": "weight_g",
+            r"parametrizations\.weight\.original1$": "weight_v",
+        },
+        names=(
+            rf"dec_in_proj{_AFFINE}|decoder\.((conv_pre|ups\.\d+\.0|resblocks\.\d+\.convs[12]\.\d+){_KERNEL}"
+            rf"|conv_post\.weight(_g|_v)?|(activation_post|resblocks\.\d+\.activations\.\d+){_SNAKE})"
+            rf"|encoder(\.block\.\d+)+({_KERNEL}|\.alpha)|(mean|logs)_proj{_AFFINE}|pre_block\.(attn\.([qv]|zero_k)_bias"
+            rf"|(norm[123]|proj|attn\.(qkv|proj)|mlp\.(norm|w[012])){_AFFINE})"
+        ),
+        unused=r"latents_(mean|std)$",
+    ),
+}
+PARTS: dict[PartName, tuple[ComponentName, str]] = {  # with how the names of its tensors start
+    "text": ("text_encoder", rf"model\.language_model\.(embed_tokens|layers\.({_TEXT_LAYERS}))\."),
+    "vision": ("text_encoder", r"model\.visual\."),
+    "picture_encoder": ("vae", r"(encoder|quant_conv)\."),
+    "video_decoder": ("vae", r"(decoder\.(?!mask_token$)|post_quant_conv\.)"),
+    "audio_encoder": ("audio_vae", r"(encoder|pre_block|mean_proj|logs_proj)\."),
+    "audio_decoder": ("audio_vae", r"(decoder|dec_in_proj)\."),
+}
+
+
+@dataclass(frozen=True)
 class Part:
     """A part is one network of the text encoder or a VAE: its config, and its tensors under diffusers' names."""
 
     config: dict[str, Any]
-    tensors: Mapping[str, StoredTensor | Piece]  # a piece has to be decoded or reordered; `decoding` reads both
+    tensors: Mapping[str, StoredTensor | Piece]  # a piece has to be decoded or reordered; `tensor_io` reads both
 
 
 def stored_tensors(weight: StoredTensor | Piece) -> list[StoredTensor]:
@@ -45,13 +120,13 @@ def stored_tensors(weight: StoredTensor | Piece) -> list[StoredTensor]:
 def belongs_to(part: PartName, key: str) -> bool:
     """Returns whether a tensor's name, in any known spelling, is one of this part's."""
     component, start = PARTS[part]
-    return bool(re.match(start, COMPONENTS[component].rename(key)))
+    return bool(re.match(start, _COMPONENTS[component].rename(key)))
 
 
 def resolve_part(name: str, part: PartName, headers: Sequence[Header], config: dict[str, Any]) -> Part:
     """Picks one part's tensors out of the headers, and refuses a file with a tensor that is not known."""
     component_name, start_pattern = PARTS[part]
-    component, start = COMPONENTS[component_name], re.compile(start_pattern)
+    component, start = _COMPONENTS[component_name], re.compile(start_pattern)
     tensors: dict[str, StoredTensor] = {}
     for key, stored in (item for header in headers for item in header.tensors.items()):
         if tensors.setdefault(component.rename(key), stored) is not stored:
@@ -61,7 +136,7 @@ def resolve_part(name: str, part: PartName, headers: Sequence[Header], config: d
 
     metadata = [header.metadata for header in headers]
     declared = declared_storage(name, metadata, config, component.rename)
-    siblings = [other for owner, other in PARTS.values() if COMPONENTS[owner] is component]
+    siblings = [other for owner, other in PARTS.values() if _COMPONENTS[owner] is component]
     known_names = re.compile("|".join([component.unused, "scaled_fp8$", *siblings]))
     for key in (*tensors, *(f"{module}.weight" for module in declared.markers)):
         if not known_names.match(key):
@@ -122,78 +197,3 @@ def _check_depth(name: str, keys: list[str], config: dict[str, Any]) -> None:
 
 def _unknown(name: str, key: str, part: PartName) -> RequestError:
     return RequestError(f"{name} has {key!r}, which is no part of H3's {PARTS[part][0].replace('_', ' ')}. {WAY_OUT}")
-
-
-@dataclass(frozen=True)
-class Component:
-    """This describes the tensor names of the text encoder or of one VAE."""
-
-    renamed: dict[str, str]  # patterns, applied in turn
-    names: str  # a pattern for every weight that one of its parts may have
-    unused: str  # and one for how the other tensors of a published file start
-
-    def rename(self, key: str) -> str:
-        """Returns the released diffusers name for a tensor name in any known spelling."""
-        for pattern, replacement in self.renamed.items():
-            key = re.sub(pattern, replacement, key)
-        return key
-
-
-_AFFINE = r"\.(weight|bias)"
-_KERNEL = r"\.(weight|weight_g|weight_v|bias)"
-_SNAKE = r"\.(act\.(alpha|beta)|upsample\.filter|downsample\.lowpass\.filter)"
-_TEXT_LAYERS = "|".join(map(str, range(TEXT_ENCODER_LAYERS)))
-
-COMPONENTS: dict[ComponentName, Component] = {
-    "text_encoder": Component(
-        renamed={
-            r"^(model\.)?(language_model\.)?(?=(layers|embed_tokens|norm)\.)": "model.language_model.",
-            r"^visual\.": "model.visual.",
-        },
-        names=(
-            r"model\.language_model\.(embed_tokens|layers\.\d+\.((input|post_attention)_layernorm"
-            r"|self_attn\.([qkvo]_proj|[qk]_norm)|mlp\.(gate|up|down)_proj))\.weight"
-            r"|model\.visual\.(pos_embed\.weight|(patch_embed\.proj|blocks\.\d+\.(norm[12]|attn\.(qkv|proj)"
-            rf"|mlp\.linear_fc[12])|(merger|deepstack_merger_list\.\d+)\.(norm|linear_fc[12])){_AFFINE})"
-        ),
-        unused=r"lm_head\.|model\.language_model\.(norm|layers\.\d+)\.",
-    ),
-    "vae": Component(
-        renamed={
-            r"^encoder\.down\.(\d+)\.block\.": r"encoder.down_blocks.\1.resnets.",
-            r"^encoder\.down\.(\d+)\.downsample\.": r"encoder.down_blocks.\1.downsamplers.0.",
-            r"\.nin_shortcut\.": ".conv_shortcut.",
-            r"^decoder\.x_embedder\.": "decoder.proj_in.",
-            r"\.attn\.to_out\.(?!0\.)": ".attn.to_out.0.",
-            r"\.ff\.w2\.": ".ff.net.2.",
-        },
-        names=(
-            r"((post_)?quant_conv|encoder\.(conv_in|conv_out|norm_out|down_blocks\.\d+\.(downsamplers\.0\.conv"
-            r"|resnets\.\d+\.(norm[12]|conv[12]|conv_shortcut)))|decoder\.(proj_in|proj_out|norm_out"
-            rf"|transformer_blocks\.\d+\.(attn\.to_(q|k|v|qkv|out\.0)|ff\.(w1|net\.0\.proj|net\.2)))){_AFFINE}"
-            r"|decoder\.(register_tokens|transformer_blocks\.\d+\.(scale[12]|norm[12]\.weight))"
-        ),
-        unused=r"(decoder\.mask_token|latents_mean|latents_std)$",
-    ),
-    "audio_vae": Component(
-        renamed={
-            r"parametrizations\.weight\.original0$": "weight_g",
-            r"parametrizations\.weight\.original1$": "weight_v",
-        },
-        names=(
-            rf"dec_in_proj{_AFFINE}|decoder\.((conv_pre|ups\.\d+\.0|resblocks\.\d+\.convs[12]\.\d+){_KERNEL}"
-            rf"|conv_post\.weight(_g|_v)?|(activation_post|resblocks\.\d+\.activations\.\d+){_SNAKE})"
-            rf"|encoder(\.block\.\d+)+({_KERNEL}|\.alpha)|(mean|logs)_proj{_AFFINE}|pre_block\.(attn\.([qv]|zero_k)_bias"
-            rf"|(norm[123]|proj|attn\.(qkv|proj)|mlp\.(norm|w[012])){_AFFINE})"
-        ),
-        unused=r"latents_(mean|std)$",
-    ),
-}
-PARTS: dict[PartName, tuple[ComponentName, str]] = {  # with how the names of its tensors start
-    "text": ("text_encoder", rf"model\.language_model\.(embed_tokens|layers\.({_TEXT_LAYERS}))\."),
-    "vision": ("text_encoder", r"model\.visual\."),
-    "picture_encoder": ("vae", r"(encoder|quant_conv)\."),
-    "video_decoder": ("vae", r"(decoder\.(?!mask_token$)|post_quant_conv\.)"),
-    "audio_encoder": ("audio_vae", r"(encoder|pre_block|mean_proj|logs_proj)\."),
-    "audio_decoder": ("audio_vae", r"(decoder|dec_in_proj)\."),
-}

@@ -3,7 +3,8 @@
 import re
 
 from components.weights.formats.checkpoint import Checkpoint, QkvOrder
-from components.weights.formats.encodings import Nvfp4, Weight
+from components.weights.formats.encodings import Weight
+from components.weights.formats.forms.nvfp4 import Nvfp4
 from components.weights.formats.metadata import Config, not_understood
 
 _LAYOUTS: dict[str, QkvOrder] = {"grouped": "interleaved", "interleaved": "interleaved", "stacked": "stacked"}

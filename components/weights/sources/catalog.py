@@ -13,12 +13,6 @@ class ReleasedAdapter(NamedTuple):
     gated: bool
 
 
-def released_adapter(file: Location) -> ReleasedAdapter | None:
-    """Returns the catalog's facts about an adapter, or None if it is not listed."""
-    facts = _catalog()["adapters"].get(str(file)) if file.repository else None
-    return facts and ReleasedAdapter(**facts)
-
-
 class ReleasedFile(NamedTuple):
     size: int
     holds: str  # the `model` key that takes it
@@ -26,22 +20,26 @@ class ReleasedFile(NamedTuple):
     quantized_bits: float | None = None  # for each weight of a text encoder's layers
 
 
+def released_adapter(file: Location) -> ReleasedAdapter | None:
+    """Returns the catalog's facts about an adapter, or None if it is not listed."""
+    facts = _look_up("adapters", file)
+    return ReleasedAdapter(**facts) if facts else None
+
+
 def released_file(file: Location, holds: str) -> ReleasedFile | None:
     """Returns the catalog's facts about a single file, if it is listed for the `model` key in `holds`."""
-    facts = _catalog()["files"].get(str(file)) if file.repository else None
+    facts = _look_up("files", file)
     return ReleasedFile(**facts) if facts and facts["holds"] == holds else None
 
 
 def released_model(root: Location) -> dict[str, Any] | None:
     """Returns the catalog's facts about a whole model, or None if it is not listed."""
-    facts: dict[str, Any] | None = _catalog()["models"].get(str(root)) if root.repository else None
-    return facts
+    return _look_up("models", root)
 
 
 def released_student(transformer: Location) -> dict[str, Any] | None:
     """Returns the catalog's facts about a transformer's folder that is published without the other parts."""
-    facts: dict[str, Any] | None = _catalog()["students"].get(str(transformer)) if transformer.repository else None
-    return facts
+    return _look_up("students", transformer)
 
 
 def is_released(repository: str) -> bool:
@@ -61,6 +59,10 @@ def released_parts() -> dict[str, Any]:
 def released_config(component: str) -> dict[str, Any]:
     """Returns as much of a component's config as is needed to check a file's header."""
     return dict(_catalog()["configs"][component])
+
+
+def _look_up(section: str, location: Location) -> dict[str, Any] | None:
+    return _catalog()[section].get(str(location)) if location.repository else None
 
 
 @cache

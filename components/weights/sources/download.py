@@ -15,8 +15,8 @@ from components.weights.sources import hub_client
 from components.weights.sources.hub import HubPath
 from components.weights.sources.hub_answers import HubUnreachable, blob_of
 
-PARALLEL_FILES = 8
-MAX_RESTARTS = 6
+_PARALLEL_FILES = 8
+_MAX_RESTARTS = 6
 _TICK_SECONDS = 0.25
 
 
@@ -26,7 +26,7 @@ def download(files: Sequence[HubPath], tick: Tick) -> None:
     total = sum(transfer.remote.size for transfer in transfers)
     if transfers:
         _require_space(transfers, total)
-    with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+    with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
         futures = {pool.submit(transfer.run): transfer for transfer in transfers}
         pending = set(futures)
         try:
@@ -77,7 +77,7 @@ class _Transfer:
         self.received = min(self.received + count, self.remote.size)
         if count < 0:
             self.restarts += 1
-        if self.restarts > MAX_RESTARTS:  # the client would start again for ever
+        if self.restarts > _MAX_RESTARTS:  # the client would start again for ever
             raise HubUnreachable(self.file, "the server keeps cutting the connection, and cannot send part of a file")
 
     def _raise_if_cancelled(self) -> None:

@@ -21,10 +21,7 @@ from components.weights.sources.recipes import SIDECAR
 
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".ckpt")
 # Weights load without these files, but may then mean something else.
-_DECISIVE_CONFIGS = (
-    *("config.json", "adapter_config.json", "scheduler_config.json"),
-    *(SIDECAR, "pdd_config.json"),
-)
+_DECISIVE_CONFIGS = ("config.json", "adapter_config.json", "scheduler_config.json", SIDECAR, "pdd_config.json")
 
 
 @dataclass(frozen=True)
@@ -135,6 +132,7 @@ class HubPath:
         return self.is_file() or has_checksum(self.path, blob_of(self.path).name)
 
     def small_file(self) -> Path | None:
+        # Reading the source's commit asks the hub for it if need be, without which nothing counts as downloaded.
         if self.source.commit and self.is_downloaded():
             return self.path
         has_damaged_copy = self.path.is_file()

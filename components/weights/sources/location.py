@@ -12,10 +12,9 @@ from components.system.files import FileState, contained_name, file_state, read_
 from components.weights.formats.header import Header
 from components.weights.formats.parsing import read_header
 
-_unconfirmed: ContextVar[dict[str, str]] = ContextVar("unconfirmed")
+_unconfirmed: ContextVar[dict[str, str]] = ContextVar("unconfirmed")  # why each file was taken to be absent
 
 _STEMS = ("diffusion_pytorch_model", "model")
-
 _IN_A_FOLDER = ("*", "*/*", "FL2VA/*/*", "Ref2VA/*/*")
 _NEARBY = ("*.json", "*scheduler/*.json")  # configs and sidecars, beside a transformer or an adapter or one folder up
 
@@ -100,6 +99,11 @@ class Local:
     def safetensors_files(self) -> list[Location]:
         # macOS leaves a `._name` twin beside each file on a foreign disk.
         return [Local(path) for path in sorted(self.path.glob("*.safetensors")) if not path.name.startswith("._")]
+
+
+def folder_of(location: Location) -> Location:
+    """Returns the folder that holds a file of weights. A folder is returned as it is."""
+    return location.parent if location.is_file() else location
 
 
 def required(file: Location) -> Path:

@@ -34,6 +34,8 @@ from components.weights.sources.location import Location, find_shards, required
 
 _LAYER = re.compile(r"(layers|blocks)\.\d+\.")
 _STATISTICS = ("latents_mean", "latents_std")
+
+# What a file's metadata may say, with the key of the config that each note overrides.
 _VAE_NOTES = ("minimax_h3_video_vae", "minimax_h3_audio_vae")  # ComfyUI's copies of MiniMax's configs
 _NOTED = {"vae_clip_length": "clip_length", "vae_token_drop": "token_drop", **{key: key for key in _STATISTICS}}
 _NOTED_OF_DECODER = {
@@ -44,10 +46,11 @@ _NOTED_OF_DECODER = {
 }
 _ENCODER_NOTE, _ENCODER_OUTPUT = "minimax_h3_te", "unnormalized_hidden_after_layer_50"
 
+# What a config may say.
 _LATENT_CHANNELS = {"vae": VIDEO_CHANNELS, "audio_vae": AUDIO_CHANNELS}
 _PATCHING = {"patch_size": 16, "merge_size": 2}
-_VAE_KEYS = ("latent_channels", "latents_mean", "latents_std", "quantization_config")
-_KEYS = {
+_VAE_KEYS = ("latent_channels", *_STATISTICS, "quantization_config")
+_KNOWN_KEYS = {
     "vae": (
         *("in_channels", "out_channels", "block_out_channels", "layers_per_block", "norm_num_groups", "norm_eps"),
         *("spatial_downsample_factors", "temporal_downsample_factors", "spatial_padding_mode", "decoder_num_layers"),
@@ -93,7 +96,7 @@ def open_part(
     def resolve() -> Part:
         headers = [file.header() for file in files]
         part = resolve_part(str(location), name, headers, _with_file_metadata(str(location), config, headers))
-        check_library_config(str(location), part.config, component)
+        _check_library_config(str(location), part.config, component)
         return part
 
     part = resolve()
@@ -107,17 +110,8 @@ def open_part(
     )
 
 
-def _quantized_bits(part: Part) -> float | None:
-    """Returns the average bits for each weight of the layers' matrices, or None if none is quantized."""
-    matrices = [tensor for name, tensor in part.tensors.items() if _LAYER.search(name) and len(tensor.shape) == 2]
-    if not any(isinstance(matrix, Piece) and matrix.encoding for matrix in matrices):
-        return None
-    stored = {tensor for matrix in matrices for tensor in stored_tensors(matrix)}
-    return 8 * sum(tensor.nbytes for tensor in stored) / sum(prod(matrix.shape) for matrix in matrices)
-
-
 def part_config(
-    component: ComponentName, location: Location, model_folder: Location, model_config: dict[str, Any] | None
+    component: ComponentName, location: Location, model_folder: Location, model_config: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     """Returns a component's config. A single file takes only the keys on storage from the config beside it."""
     if location == model_folder or (not location.is_file() and (location / "config.json").small_file()):
@@ -129,6 +123,13 @@ def part_config(
     architecture = {key: value for key, value in config.items() if key not in about_storage}
     storage = {key: value for key, value in file_config.items() if key in about_storage}
     return architecture | storage
+
+
+def read_config(file: Path, kind: str) -> dict[str, Any]:
+    """Reads and checks a config. `kind` is the name of its folder in the released layout."""
+    config = read_json(file)
+    _check_library_config(str(file), config, kind)
+    return config
 
 
 def _with_file_metadata(name: str, config: dict[str, Any], headers: Sequence[Header]) -> dict[str, Any]:
@@ -157,19 +158,21 @@ def _with_file_metadata(name: str, config: dict[str, Any], headers: Sequence[Hea
     return config
 
 
-def read_config(file: Path, kind: str) -> dict[str, Any]:
-    """Reads and checks a config. `kind` is the name of its folder in the released layout."""
-    config = read_json(file)
-    check_library_config(str(file), config, kind)
-    return config
+def _quantized_bits(part: Part) -> float | None:
+    """Returns the average bits for each weight of the layers' matrices, or None if none is quantized."""
+    matrices = [tensor for name, tensor in part.tensors.items() if _LAYER.search(name) and len(tensor.shape) == 2]
+    if not any(isinstance(matrix, Piece) and matrix.encoding for matrix in matrices):
+        return None
+    stored = {tensor for matrix in matrices for tensor in stored_tensors(matrix)}
+    return 8 * sum(tensor.nbytes for tensor in stored) / sum(prod(matrix.shape) for matrix in matrices)
 
 
-def check_library_config(name: str, config: dict[str, Any], kind: str) -> None:
+def _check_library_config(name: str, config: dict[str, Any], kind: str) -> None:
     """Refuses a config that is malformed, or that sets something which we would not follow."""
     if fault := next(_faults(config, kind), None):
         raise RequestError(f"{name} {fault}. Mend it or download it again.")
-    if kind in _KEYS:
-        check_config(name, config, _KEYS[kind], _CHUNKING)
+    if kind in _KNOWN_KEYS:
+        check_config(name, config, _KNOWN_KEYS[kind], _CHUNKING)
     if kind == "text_encoder":  # transformers writes dozens of keys for generating text, so most are free text here
         check_notes(name, config, known=["quantization_config"])
         for key, only in _ENCODER_SECTIONS.items():
@@ -179,10 +182,11 @@ def check_library_config(name: str, config: dict[str, Any], kind: str) -> None:
 
 
 def _faults(config: dict[str, Any], kind: str) -> Iterator[str]:
+    """Yields what is malformed in a config, as the rest of a sentence that starts with its name."""
     yield from (f"has the number {key} in quotes" for key in _quoted_numbers(config, ""))
     if kind in _LATENT_CHANNELS:
         channels = _LATENT_CHANNELS[kind]
-        for key in ("latents_mean", "latents_std"):
+        for key in _STATISTICS:
             values = config.get(key)
             if values is not None and not (isinstance(values, list) and len(values) == channels):
                 yield f"must list {channels} numbers as {key}"

@@ -21,13 +21,15 @@ from components.h3.tiles import TILE_ROWS
 from components.system.errors import RequestError
 from components.system.files import read_json, read_yaml, remove, write_text
 from components.weights.formats.checkpoint import QkvOrder
-from components.weights.sources.location import Location, required
+from components.weights.sources.location import Location, folder_of, required
+
+Task = Literal["FL2VA", "Ref2VA", "both"]
+WeightsKind = Literal["adapter", "transformer"]
 
 TABLE_NAME = "recipes.yaml"
+SIDECAR = "fastvideo_inference.json"
 NO_RECIPE = "none"
 BASE_SHIFTS = (12.0, 3.0)
-
-WeightsKind = Literal["adapter", "transformer"]
 
 _MIRRORS_WORDS = re.compile(r"(?<=_)(alpha\d+|lightx2v)_")
 _FEW_STEPS = re.compile(
@@ -36,8 +38,7 @@ _FEW_STEPS = re.compile(
 )
 _GENERIC_NAME = re.compile(r"adapter(_model)?|pytorch_lora_weights|model|lora(_model_\d+)?|transformer(_ref)?|")
 
-SIDECAR = "fastvideo_inference.json"
-SIDECAR_SCHEMA = "fasth3-inference-contract-v1"
+_SIDECAR_SCHEMA = "fasth3-inference-contract-v1"
 # FastVideo's code fixes these for a PDD student, and refuses a sidecar that differs.
 _PDD_FIXED = {
     "model_type": "ref2va",
@@ -48,8 +49,6 @@ _PDD_FIXED = {
     "vsa_ref_policy": "p2_multi_region",
     "vsa_tile_size": 2 * TILE_ROWS,
 }
-
-Task = Literal["FL2VA", "Ref2VA", "both"]
 
 
 @dataclass(frozen=True)
@@ -160,14 +159,6 @@ def save_rows(folder: Path, rows: Rows, heading: str = "") -> None:
     write_text(folder / TABLE_NAME, heading + yaml.safe_dump(content, sort_keys=False))
 
 
-def looks_distilled(weights: Location, metadata: Mapping[str, str]) -> bool:
-    """Returns whether the name or the metadata of some weights suggests that they were trained for few steps."""
-    name = weights.name
-    if _GENERIC_NAME.fullmatch(name.removesuffix(".safetensors")):
-        name = f"{weights.repository or ''}/{weights.parent.name}"
-    return "sampler_steps" in metadata or bool(_FEW_STEPS.search(f"{name} {metadata.get('finetuned_model')}".lower()))
-
-
 def _read_rows(path: Path) -> Rows:
     validator, rows = _row_validator(), {}
     for name, content in read_yaml(path).items():
@@ -215,7 +206,7 @@ def checkpoint_recipe(root: Location, steps: int) -> Recipe:
 
 def transformer_recipe(transformer: Location, table: RecipeTable) -> Recipe | None:
     """Returns the recipe of a transformer outside the model's folder, from a sidecar near it or from its name."""
-    folder = transformer.parent if transformer.is_file() else transformer
+    folder = folder_of(transformer)
     for sidecar in (folder / SIDECAR, folder.parent / SIDECAR):
         if (path := sidecar.small_file()) is not None:
             content = read_json(path)
@@ -239,8 +230,8 @@ def sidecar_recipe(name: str, sidecar: dict[str, Any], shifts: tuple[float, floa
     def refuse(finding: str) -> RequestError:
         return RequestError(f"{name} {finding}. Mend it or download it again.")
 
-    if sidecar.get("schema_version") != SIDECAR_SCHEMA:
-        raise refuse(f"has schema_version {sidecar.get('schema_version')!r}, not {SIDECAR_SCHEMA!r}")
+    if sidecar.get("schema_version") != _SIDECAR_SCHEMA:
+        raise refuse(f"has schema_version {sidecar.get('schema_version')!r}, not {_SIDECAR_SCHEMA!r}")
     if {"pdd_steps", "pdd_step_indices"} & sidecar.keys():
         return _pdd_recipe(name, sidecar)
     rungs = sidecar.get("dmd_denoising_steps")
@@ -288,6 +279,14 @@ def _number(name: str, content: dict[str, Any], key: str) -> float:
     if type(content.get(key)) not in (int, float) or not math.isfinite(content[key]):
         raise RequestError(f"{name} must give {key} as a number, not {content.get(key)!r}.")
     return float(content[key])
+
+
+def looks_distilled(weights: Location, metadata: Mapping[str, str]) -> bool:
+    """Returns whether the name or the metadata of some weights suggests that they were trained for few steps."""
+    name = weights.name
+    if _GENERIC_NAME.fullmatch(name.removesuffix(".safetensors")):
+        name = f"{weights.repository or ''}/{weights.parent.name}"
+    return "sampler_steps" in metadata or bool(_FEW_STEPS.search(f"{name} {metadata.get('finetuned_model')}".lower()))
 
 
 def named_task(location: Location) -> Task | None:

@@ -3,15 +3,13 @@
 It is four small tensors inside a large shard. If that shard is not on this machine, only their bytes are fetched.
 """
 
-from __future__ import annotations
-
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from components.backends.protocol import Weights
 from components.cache.entry import (
     CacheUnwritable,
     Entry,
@@ -29,15 +27,14 @@ from components.weights.formats.header import FLOAT_DTYPES, StoredTensor, read_b
 from components.weights.sources.hub import HubPath
 from components.weights.sources.location import Location, find_shards
 
-if TYPE_CHECKING:
-    from components.backends.protocol import Weights
-
-TENSORS = ("time_in.weight", "time_in.bias", "time_out.weight", "time_out.bias")
+_TENSORS = ("time_in.weight", "time_in.bias", "time_out.weight", "time_out.bias")
 _FILE = "embedder.safetensors"
 
 
 @dataclass(frozen=True)
 class TimeEmbedder:
+    """This reads the time embedder of an unpruned transformer, from its files, the cache or the hub."""
+
     transformer: Location  # the folder of the unpruned transformer
     cache: Cache
     is_released: bool  # so that its sizes are known without asking the hub
@@ -58,7 +55,7 @@ class TimeEmbedder:
         if isinstance(self.transformer, HubPath):
             return f"{self.transformer}@{self.transformer.source.commit}"
         digest = hashlib.sha256()
-        for name in TENSORS:
+        for name in _TENSORS:
             file, stored = self._stored[name]
             digest.update(read_bytes(file.path, stored.offset, stored.nbytes))
         return digest.hexdigest()
@@ -116,9 +113,9 @@ class TimeEmbedder:
                 target = find_module(module) if "time_embedder." in key else None
                 if target and stored.dtype in FLOAT_DTYPES:
                     found[target.parameter(parameter).name] = file, stored
-        if not found.keys() >= set(TENSORS):
+        if not found.keys() >= set(_TENSORS):
             raise RequestError(
                 f"{self.transformer} has no time embedder in floats, which full-width AdaLN updates need on a pruned "
                 "checkpoint. Give the unpruned model as model.path."
             )
-        return {name: found[name] for name in TENSORS}
+        return {name: found[name] for name in _TENSORS}

@@ -18,18 +18,20 @@ COMMIT = "62f7591f59dfbb4c3c02b7a621d180a9eeaba26c"
 ADDRESS = f"https://raw.githubusercontent.com/madebyollin/taehv/{COMMIT}/safetensors/taeh3.safetensors"
 SHA256 = "4fd022bfcab08772fe0536b17ea1a3bbb5625be11e397868d1c5d891863d4c13"
 DOWNLOAD_BYTES = 22_700_000  # to three digits
-WAY_OUT = "Check the connection and run again, or download it yourself and set decoder.path."
+_WAY_OUT = "Check the connection and run again, or download it yourself and set decoder.path."
 
 
 @dataclass(frozen=True)
 class TinyDecoderFile:
+    """This is the file of TAEH3's weights. Its methods take the cache's folder."""
+
     path: Annotated[str | None, Kind.FILE] = None  # None for the pinned file, which is kept in the cache folder
 
     def file(self, cache: Path) -> Path:
         return cache / f"taeh3-{SHA256[:12]}.safetensors" if self.path is None else user_path(self.path)
 
     def is_downloaded(self, cache: Path) -> bool:
-        """A damaged copy in the cache counts as absent. A user's own file is never fetched."""
+        """Returns whether nothing is left to fetch. A damaged copy counts as absent. A user's file is never fetched."""
         file = self.file(cache)
         return self.path is not None or (file.is_file() and sha256(file) == SHA256)
 
@@ -42,7 +44,7 @@ class TinyDecoderFile:
                     target.write(chunk)
                     tick(min(target.tell(), DOWNLOAD_BYTES), DOWNLOAD_BYTES)
             if sha256(partial) != SHA256:
-                raise ResourceError(f"{ADDRESS} arrived with the wrong SHA-256 and was discarded. {WAY_OUT}")
+                raise ResourceError(f"{ADDRESS} arrived with the wrong SHA-256 and was discarded. {_WAY_OUT}")
 
     def part(self, cache: Path) -> Part:
         file = self.file(cache)
@@ -52,7 +54,7 @@ class TinyDecoderFile:
 
 
 def read_part(file: Path) -> Part:
-    """The decoder's tensors, of any widths. The file's encoder is not used."""
+    """Returns the decoder's tensors, which may have any widths. The file's encoder is not used."""
     tensors = {name: stored for name, stored in read_header(file).tensors.items() if name.startswith("decoder.")}
     found = {name: stored.shape for name, stored in tensors.items()}
     widths = [(found.get(f"{name}.weight") or (0,))[0] for name in (FIRST, *(stage.narrow for stage in STAGES))]
@@ -68,7 +70,10 @@ def read_part(file: Path) -> Part:
 
 
 def _chunks() -> Iterator[bytes]:
-    """The hub's session has the user's proxy, certificates and offline switch. It adds no token by itself."""
+    """Yields the file through the hub's session, which has the user's proxy, certificates and offline switch.
+
+    The session adds no token by itself.
+    """
     import huggingface_hub as hub  # slow to import, and every command reads this module
 
     try:
@@ -77,4 +82,4 @@ def _chunks() -> Iterator[bytes]:
             yield from answer.iter_bytes()
     except Exception as error:  # the session raises its HTTP library's exceptions as well as its own
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise ResourceError(f"Cannot fetch {ADDRESS} ({reason}). {WAY_OUT}") from error
+        raise ResourceError(f"Cannot fetch {ADDRESS} ({reason}). {_WAY_OUT}") from error

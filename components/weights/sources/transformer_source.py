@@ -1,20 +1,19 @@
-"""Finding a transformer's files in any published layout."""
+"""Finding a transformer's files in any published layout, and remembering them once they may be deleted."""
 
-from __future__ import annotations
-
+import functools
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
 import numpy as np
 
 from components.cache import migrations
-from components.cache.migrations import keyed_fields as keyed_fields
-from components.cache.migrations import keyed_reading as keyed_reading
+from components.cache.entry import FORMAT_VERSION, read_note, write_note
+from components.cache.store import Cache
 from components.h3.config import TransformerConfig
 from components.system.errors import RequestError, ResourceError
 from components.system.files import read_json
@@ -22,19 +21,17 @@ from components.weights.formats.checkpoint import (
     GATE_FIRST,
     Checkpoint,
     QkvOrder,
+    QkvSetting,
     is_transformer_config,
     resolve_checkpoint,
 )
-from components.weights.formats.encodings import AFFINE_GROUP, Affine
+from components.weights.formats.forms.affine import AFFINE_GROUP, Affine
 from components.weights.formats.header import FLOAT_DTYPES, Header, read_bytes, read_numbers
 from components.weights.formats.metadata import check_config, check_notes
 from components.weights.formats.qkv_order import find_qkv_order
-from components.weights.sources.location import Location, find_shards
+from components.weights.sources.catalog import released_file
+from components.weights.sources.location import Location, find_shards, folder_of
 from components.weights.sources.recipes import Task, named_task
-
-if TYPE_CHECKING:
-    pass
-
 
 MLX_WEIGHTS, MLX_MANIFEST = "mlx_h3_dit.safetensors", "mlx_h3_dit.json"
 REF2VA_CURVE_SHA256 = "c02a6c11888297688c1e6278185ea1f947023acfc69f9003bbcdcec9a229a8e7"
@@ -56,12 +53,12 @@ class TransformerSource:
     reading: str | None = None  # goes into cache keys; see `cache.migrations`
     stored_bits: float = 16  # for each weight of its first attention matrix
 
-    @cached_property
+    @functools.cached_property
     def task(self) -> Task:
         """Returns the task that it was trained for, judging by its name or by a pruned file's AdaLN table."""
         if named := self.stated_task or named_task(self.location):
             return named
-        if self.config.adaln != "pruned" or not all(file.is_downloaded() for file in self.files):
+        if self.config.adaln != "pruned" or not self.is_downloaded():
             return "FL2VA"
         for piece in self.checkpoint().pieces.get("adaln_curve", ()):
             curve = read_bytes(Path(piece.stored.file), piece.stored.offset, piece.stored.nbytes)
@@ -69,16 +66,19 @@ class TransformerSource:
                 return "Ref2VA"
         return "FL2VA"
 
+    def is_downloaded(self) -> bool:
+        return all(file.is_downloaded() for file in self.files)
+
     def baked_index(self, timestep: float) -> int | None:
         """Returns a timestep's place among the baked ones, which converters round by up to 1e-7."""
         return next((i for i, baked in enumerate(self.baked_timesteps) if abs(baked - timestep) < 1e-6), None)
 
 
-def open_transformer(location: Location, qkv_order: Literal["auto", "stacked", "interleaved"]) -> TransformerSource:
+def open_transformer(location: Location, qkv_order: QkvSetting) -> TransformerSource:
     """Reads the headers and configs at a location. The weights need not be downloaded yet."""
     if location.name == MLX_MANIFEST:
         location = location.parent
-    folder = location.parent if location.is_file() else location
+    folder = folder_of(location)
     is_conversion = location.name == MLX_WEIGHTS or (not location.is_file() and (folder / MLX_MANIFEST).small_file())
     manifest = _mlx_manifest(folder / MLX_MANIFEST) if is_conversion else {}
     if manifest:
@@ -132,12 +132,50 @@ def check_payload(source: TransformerSource) -> None:
 
 def require_source(source: TransformerSource) -> TransformerSource:
     """Returns the source, which is needed to repair a damaged entry, or refuses if it was deleted."""
-    if not all(file.is_downloaded() for file in source.files):
+    if not source.is_downloaded():
         raise ResourceError(
             f"A cache entry was damaged, and its source in {source.location} was deleted. "
             "Run again with model.download_again=true."
         )
     return source
+
+
+def remember_source(source: TransformerSource, cache: Cache) -> None:
+    """Saves a description of a converted hub transformer, so that its files can be deleted."""
+    folder = folder_of(source.location).path
+    note = {
+        "format": FORMAT_VERSION,
+        "files": {str(file.path.relative_to(folder)): size for file, size in source.files.items()},
+        "config": asdict(source.config),
+        "qkv_order": source.qkv_order,
+        "reading": source.reading,
+        "warnings": list(source.warnings),
+    }
+    with suppress(ResourceError):  # the entry that this serves is already in a read-only cache
+        write_note(cache.source_note(source.location), note)
+
+
+def remembered_source(location: Location, cache: Cache, qkv_order: QkvSetting) -> TransformerSource | None:
+    """Returns the saved description of a hub transformer whose files are gone, or None if they have to be opened."""
+    try:
+        note = read_note(cache.source_note(location)) or {}
+        files = {folder_of(location) / name: size for name, size in note["files"].items()}
+        config, noted_order = TransformerConfig(**note["config"]), note["qkv_order"]
+    except (KeyError, TypeError, AttributeError):
+        return None
+    is_in_catalog = released_file(location, "transformer") is not None
+    if migrations.may_describe_a_misread_file(note, location.is_file(), is_in_catalog):
+        return None
+    if config.adaln == "baked":  # such tables are read from their file in every run
+        return None
+    if qkv_order not in ("auto", noted_order) or all(file.is_downloaded() for file in files):
+        return None
+    checkpoint = functools.cache(lambda: open_transformer(location, qkv_order).checkpoint())
+    # The user's word on the order settles what may once have been guessed.
+    warnings = tuple(note.get("warnings", ())) if qkv_order == "auto" else ()
+    return TransformerSource(
+        location, files, config, noted_order, checkpoint, warnings=warnings, reading=note.get("reading")
+    )
 
 
 def _embedded_config(location: Location, header: Header) -> dict[str, Any]:
@@ -165,6 +203,7 @@ def _about_the_transformer(file: Location, config: dict[str, Any]) -> dict[str, 
 
 
 def _mlx_manifest(file: Location) -> dict[str, Any]:
+    """Reads and checks the JSON file that FastVideo's converter writes beside an MLX conversion."""
     if (path := file.small_file()) is None:
         raise ResourceError(
             f"{file} is missing, so the conversion beside it is incomplete. Convert or download it again."
@@ -185,8 +224,8 @@ def _baked_timesteps(location: Location, manifest: dict[str, Any], checkpoint: C
     """Returns the timesteps of an MLX conversion's AdaLN tables, after checking the tables' shapes."""
     if checkpoint.config.adaln != "baked":
         return ()
-    cache = manifest.get("adaln_cache")
-    timesteps = cache.get("timesteps") if isinstance(cache, dict) else None
+    tables = manifest.get("adaln_cache")
+    timesteps = tables.get("timesteps") if isinstance(tables, dict) else None
     if not isinstance(timesteps, list) or not all(type(timestep) in (int, float) for timestep in timesteps):
         raise RequestError(f"{location} has baked AdaLN tables, but its {MLX_MANIFEST} does not list their timesteps.")
     config = checkpoint.config

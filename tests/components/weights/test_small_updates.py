@@ -13,8 +13,8 @@ from components.h3.config import TransformerConfig
 from components.weights.adapters.adapter import open_adapter
 from components.weights.adapters.settings import AdapterLayer
 from components.weights.convert.conversion import Converter
-from components.weights.formats.checkpoint import Checkpoint, Piece
-from components.weights.formats.encodings import RowMap
+from components.weights.formats.checkpoint import Checkpoint
+from components.weights.formats.encodings import Piece, RowMap
 from components.weights.formats.parsing import read_header
 from tests.support.checkpoints import build_checkpoint, replace_transformer, transformer_tensors
 from tests.support.dialects import plain_lora, random_pairs

@@ -32,7 +32,7 @@ from components.weights.formats.header import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_ENTRIES = 1 << 16  # of tensors, and of metadata; H3's files have about a thousand tensors
+_MAX_ENTRIES = 1 << 16  # of tensors, and of metadata; H3's files have about a thousand tensors
 _MAX_AXES = 5
 _FIRST_READ_BYTES = 1 << 20
 _WAY_OUT = "Use a GGUF file of a standard type, such as Q4_K or Q8_0."
@@ -140,8 +140,8 @@ class _HeaderBytes:
             raise RequestError(f"{self.file} declares a header past the limit of {MAX_HEADER_BYTES:,} bytes.")
         if end > len(self.fetched):
             require_size(self.file, self.size, end)
-            wanted = min(max(end, 4 * len(self.fetched), _FIRST_READ_BYTES), MAX_HEADER_BYTES, self.size)
-            self.fetched += self.read(len(self.fetched), wanted - len(self.fetched))
+            new_length = min(max(end, 4 * len(self.fetched), _FIRST_READ_BYTES), MAX_HEADER_BYTES, self.size)
+            self.fetched += self.read(len(self.fetched), new_length - len(self.fetched))
             require_size(self.file, len(self.fetched), end)
         return self.fetched[offset:end]
 
@@ -183,10 +183,10 @@ def _read_tables(source: _HeaderBytes) -> tuple[dict[str, Any], list[tuple[str, 
     version, tensor_count, field_count = source.integer(4, 4), source.integer(8, 8), source.integer(16, 8)
     if version not in gguf.READER_SUPPORTED_VERSIONS:
         raise RequestError(f"{source.file} is not a little-endian GGUF file of version 2 or 3. {_WAY_OUT}")
-    if max(tensor_count, field_count) > MAX_ENTRIES:
+    if max(tensor_count, field_count) > _MAX_ENTRIES:
         raise RequestError(
             f"{source.file} declares {tensor_count:,} tensors and {field_count:,} keys, past the limit of "
-            f"{MAX_ENTRIES:,}. Download it again."
+            f"{_MAX_ENTRIES:,}. Download it again."
         )
     reader = BoundedReader()
     end, entries = reader._build_tensor_info(reader._build_fields(24, field_count), tensor_count)

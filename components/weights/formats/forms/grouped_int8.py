@@ -12,12 +12,7 @@ from components.system.errors import RequestError
 from components.weights.formats.forms.arithmetic import pick_rows, split_bytes, unrotated
 from components.weights.formats.forms.base import Encoding, Fetch, StoredModule
 from components.weights.formats.header import FLOAT_DTYPES, StoredTensor
-from components.weights.formats.metadata import (
-    WAY_OUT,
-    Marker,
-    MarkerFormat,
-    MarkerFormats,
-)
+from components.weights.formats.metadata import WAY_OUT, Marker, MarkerFormat, MarkerFormats
 
 if TYPE_CHECKING:
     from torch import Tensor

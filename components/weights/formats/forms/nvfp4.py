@@ -15,11 +15,7 @@ from components.weights.formats.forms.arithmetic import pick_rows, widened
 from components.weights.formats.forms.base import Encoding, Fetch, StoredModule
 from components.weights.formats.forms.scaled import grid
 from components.weights.formats.header import StoredTensor
-from components.weights.formats.metadata import (
-    Marker,
-    MarkerFormat,
-    MarkerFormats,
-)
+from components.weights.formats.metadata import Marker, MarkerFormat, MarkerFormats
 
 if TYPE_CHECKING:
     import torch
