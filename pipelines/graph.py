@@ -16,7 +16,7 @@ from components.backends.hardware import Device
 from components.request.resolve import Request
 from components.system.errors import RequestError
 from components.system.fields import annotations_of
-from components.weights.model import PartName
+from components.weights.formats.parts import PartName
 from pipelines.config.instantiation import import_target, instantiate, typed
 from pipelines.config.overrides import Tree
 from pipelines.devices.ranks import Ranks

@@ -12,8 +12,7 @@ from components.h3.schedule import MAX_STEPS, Recipe, Schedule, ladder, uniform
 from components.system.errors import RequestError, ResourceError
 from components.system.fields import WEIGHTS, Kind
 from components.weights.formats.checkpoint import QkvSetting
-from components.weights.formats.parts import PARTS, ComponentName
-from components.weights.formats.parts import PartName as PartName
+from components.weights.formats.parts import PARTS, ComponentName, PartName
 from components.weights.sources.address import locate
 from components.weights.sources.catalog import (
     ReleasedFile,

@@ -20,8 +20,8 @@ from components.system.errors import RequestError
 from components.system.files import on_one_disk
 from components.system.machine import DiskNeeds
 from components.weights.convert.loader import Packing, description_of
+from components.weights.formats.parts import PartName
 from components.weights.inventory import Inventory, ModelPart
-from components.weights.model import PartName
 from components.weights.sources.address import hub_cache
 from components.weights.sources.location import Location
 from pipelines.config.settings import Quantization, Settings

@@ -6,7 +6,7 @@ from typing import ClassVar
 from components.cache.store import Cache
 from components.request.resolve import Request
 from components.system.errors import RequestError
-from components.weights.model import PartName
+from components.weights.formats.parts import PartName
 from pipelines.engine import Engine
 from pipelines.graph import Stage
 from pipelines.planning.footprint import Footprint

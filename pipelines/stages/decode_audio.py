@@ -11,8 +11,8 @@ from components.media.sound import samples_in
 from components.request.film import Film
 from components.request.resolve import Request
 from components.system.memory import trim_heap
+from components.weights.formats.parts import PartName
 from components.weights.inventory import ModelPart
-from components.weights.model import PartName
 from pipelines.engine import Engine
 from pipelines.graph import Stage
 from pipelines.planning import footprint

@@ -31,8 +31,8 @@ from components.scores.distances import psnr
 from components.system.errors import NumericError, RequestError
 from components.system.files import file_state
 from components.system.run_files import VIDEO
+from components.weights.formats.parts import PartName
 from components.weights.inventory import ModelPart
-from components.weights.model import PartName
 from components.weights.sources.tiny_decoder import ADDRESS, DOWNLOAD_BYTES, TinyDecoderFile
 from pipelines.engine import Engine
 from pipelines.graph import Stage

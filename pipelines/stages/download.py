@@ -9,8 +9,8 @@ from components.cache.store import Cache
 from components.system.errors import ResourceError
 from components.system.files import format_bytes
 from components.weights.convert.loader import TransformerLoader
+from components.weights.formats.parts import PartName
 from components.weights.inventory import ModelPart
-from components.weights.model import PartName
 from components.weights.sources.hub import HubPath
 from components.weights.sources.location import Location
 from components.weights.sources.transformer_source import check_payload

@@ -9,8 +9,8 @@ from components.h3.layout import Floats
 from components.request.film import Film
 from components.request.latents import latents_of
 from components.request.resolve import Request
+from components.weights.formats.parts import PartName
 from components.weights.inventory import ModelPart
-from components.weights.model import PartName
 from pipelines.engine import Engine
 from pipelines.graph import Stage
 from pipelines.planning import footprint

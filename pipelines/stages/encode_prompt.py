@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from components.backends.protocol import WeightFormat, Weights
 from components.cache.entry import cache_key
 from components.cache.memo import Memo
+from components.cache.migrations import keyed_reading
 from components.cache.store import Cache, list_entries
 from components.h3.prompt import Shown
 from components.request.film import Film
 from components.request.prompt import split_prompt
 from components.request.resolve import Request
 from components.system.errors import DamagedError, NumericError, RequestError
-from components.weights.convert.loader import keyed_reading
+from components.weights.formats.parts import PartName
 from components.weights.inventory import PromptFiles
-from components.weights.model import PartName
 from components.weights.stored_encoder import EncoderFormat
 from pipelines.engine import Engine
 from pipelines.graph import Stage

@@ -13,8 +13,8 @@ from components.h3.geometry import MIN_FRAMES, Geometry
 from components.h3.layout import Floats
 from components.media.preview import FIT_SIDE, FIT_VERSION, Bytes, fit_colours
 from components.request.resolve import Request
+from components.weights.formats.parts import PartName
 from components.weights.inventory import ModelPart
-from components.weights.model import PartName
 from pipelines.engine import Engine
 from pipelines.graph import Stage
 from pipelines.planning import footprint

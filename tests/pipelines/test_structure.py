@@ -20,10 +20,10 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 import h3run
+from components.cache.migrations import keyed_fields
 from components.h3.config import TransformerConfig
 from components.request.resolve import resolve_request
 from components.system.errors import RequestError
-from components.weights.convert.loader import keyed_fields
 from pipelines.config.composer import Composer
 from pipelines.config.hydra_internals import split_sweep
 from pipelines.config.overrides import ROOT, flatten, quoted, to_override

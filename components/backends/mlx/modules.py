@@ -15,7 +15,8 @@ from components.backends.mlx.stored_weights import decode_in_mlx
 from components.h3.config import Shape
 from components.system.errors import RequestError
 from components.system.memory import trim_heap
-from components.weights.formats.encodings import AFFINE_GROUP, Affine, Piece
+from components.weights.formats.encodings import Piece
+from components.weights.formats.forms.affine import AFFINE_GROUP, Affine
 from components.weights.formats.parts import Part
 from components.weights.formats.tensor_io import ChecksummedTensor, read_tensor, read_weights, require
 

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from components.backends.protocol import ModulationTable, Reporter, WeightFormat, Weights
 from components.cache.entry import MERGE_VERSION, CacheUnwritable, Entry, cache_key, load_verified, save_with_checksums
-from components.cache.migrations import keyed_fields
-from components.cache.migrations import keyed_reading as keyed_reading
+from components.cache.migrations import keyed_fields, keyed_reading
 from components.cache.store import Cache, digests
 from components.h3.config import TransformerConfig
 from components.h3.schedule import GIVEN_SOUND_TIMESTEP, Schedule

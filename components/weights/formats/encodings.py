@@ -9,8 +9,7 @@ import numpy as np
 from components.h3.config import Shape
 from components.h3.layout import Indices
 from components.system.errors import RequestError
-from components.weights.formats.forms.affine import AFFINE_GROUP as AFFINE_GROUP
-from components.weights.formats.forms.affine import Affine as Affine
+from components.weights.formats.forms.affine import Affine
 from components.weights.formats.forms.base import EncodedTensor, Encoding, StoredModule
 from components.weights.formats.forms.grouped_int8 import GroupedInt8
 from components.weights.formats.forms.int4_convrot import Int4ConvRot

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,19 +52,20 @@ class TransformerSource:
     stated_task: Task | None = None  # the user's word, which goes before the name
     reading: str | None = None  # goes into cache keys; see `cache.migrations`
     stored_bits: float = 16  # for each weight of its first attention matrix
+    had_ref2va_curve: bool = False  # as was noted before its files were removed
 
     @functools.cached_property
     def task(self) -> Task:
         """Returns the task that it was trained for, judging by its name or by a pruned file's AdaLN table."""
-        if named := self.stated_task or named_task(self.location):
-            return named
+        return self.stated_task or named_task(self.location) or ("Ref2VA" if self.has_ref2va_curve() else "FL2VA")
+
+    def has_ref2va_curve(self) -> bool:
+        """Says whether it is pruned, with the AdaLN table of the released Ref2VA transformer."""
         if self.config.adaln != "pruned" or not self.is_downloaded():
-            return "FL2VA"
-        for piece in self.checkpoint().pieces.get("adaln_curve", ()):
-            curve = read_bytes(Path(piece.stored.file), piece.stored.offset, piece.stored.nbytes)
-            if hashlib.sha256(curve).hexdigest() == REF2VA_CURVE_SHA256:
-                return "Ref2VA"
-        return "FL2VA"
+            return self.had_ref2va_curve
+        curves = (piece.stored for piece in self.checkpoint().pieces.get("adaln_curve", ()))
+        contents = (read_bytes(Path(curve.file), curve.offset, curve.nbytes) for curve in curves)
+        return any(hashlib.sha256(content).hexdigest() == REF2VA_CURVE_SHA256 for content in contents)
 
     def is_downloaded(self) -> bool:
         return all(file.is_downloaded() for file in self.files)
@@ -150,6 +151,7 @@ def remember_source(source: TransformerSource, cache: Cache) -> None:
         "qkv_order": source.qkv_order,
         "reading": source.reading,
         "warnings": list(source.warnings),
+        "ref2va_curve": source.has_ref2va_curve(),
     }
     with suppress(ResourceError):  # the entry that this serves is already in a read-only cache
         write_note(cache.source_note(source.location), note)
@@ -173,9 +175,8 @@ def remembered_source(location: Location, cache: Cache, qkv_order: QkvSetting) -
     checkpoint = functools.cache(lambda: open_transformer(location, qkv_order).checkpoint())
     # The user's word on the order settles what may once have been guessed.
     warnings = tuple(note.get("warnings", ())) if qkv_order == "auto" else ()
-    return TransformerSource(
-        location, files, config, noted_order, checkpoint, warnings=warnings, reading=note.get("reading")
-    )
+    source = TransformerSource(location, files, config, noted_order, checkpoint, warnings=warnings)
+    return replace(source, reading=note.get("reading"), had_ref2va_curve=bool(note.get("ref2va_curve")))
 
 
 def _embedded_config(location: Location, header: Header) -> dict[str, Any]:

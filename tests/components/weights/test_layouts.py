@@ -193,3 +193,19 @@ def test_damaged_and_foreign_checkpoints(student_model, base_model, tmp_path):
     replace_transformer(run.model, transformer_tensors(student_model))
     assert "no sidecar gives its schedule" in run.refusal()
     assert "has no gates" in run.refusal(model__path=student_model, model__transformer=base_model / "transformer")
+
+
+def test_ref2va_is_still_told_by_its_table_once_the_download_is_removed(run, base_model, tmp_path, monkeypatch):
+    tensors = prune(base_model, 8)
+    digest = hashlib.sha256(tensors["adaln_t_table"].contiguous().numpy().tobytes()).hexdigest()
+    monkeypatch.setattr(transformer_source, "REF2VA_CURVE_SHA256", digest)
+    (tmp_path / "published").mkdir()
+    single_file(tmp_path / "published/renamed.safetensors", tensors)
+    settings = {"model.transformer": "hf://acme/pruned/renamed.safetensors", "quantization": "fp8"}
+    with serve({"acme/pruned": tmp_path / "published"}) as hub:
+        point_client_at(hub, tmp_path / "hub", monkeypatch)
+        run(pipeline="convert", **settings)
+        run(pipeline="cache", pipeline__remove="sources")
+        assert not list(tmp_path.glob("hub/**/renamed.safetensors"))
+        for _ in range(2):  # Each run describes the source anew.
+            assert "is a Ref2VA transformer" in " ".join(run(**settings).record["warnings"])
