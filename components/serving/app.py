@@ -37,6 +37,7 @@ from components.serving.shapes import (
 )
 from components.serving.store import Job, Store
 from components.system.errors import H3Error
+from components.system.run_files import VIDEO
 
 THUMBNAIL_SIDE = 640
 MOST_NAME_CHARACTERS = 50
@@ -156,7 +157,7 @@ def _add_video_routes(app: FastAPI, service: Service) -> None:
         is_picture = variant not in ("video", "thumbnail")
         if not is_picture and video.status != "completed":
             raise Refusal(404, "not_ready", f"The video is {video.status}, and has no content.")
-        path = store.folder / video.id / (f"{variant}.png" if is_picture else "video.mp4")
+        path = store.folder / video.id / (f"{variant}.png" if is_picture else VIDEO)
         if not path.is_file():
             raise Refusal(404, "not_found", f"The video has no {variant}.")
         if is_picture:  # read at once, since each step replaces the preview

@@ -12,13 +12,12 @@ from components.media.pictures import load_picture, open_picture, picture_refusa
 from components.media.probe import VideoFile, probe
 from components.request.prompt import MAX_PROMPT_BYTES
 from components.serving.options import ServerOptions
-from components.serving.shapes import Creation, Extension, Order, Refusal
+from components.serving.shapes import FRAME_SETTINGS, Creation, Extension, Order, Refusal
 from components.system.errors import RequestError
 
 MAX_FIELDS = 100
 _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 _LISTS = ("references", "keyframes", "keyframe_seconds")
-_PICTURES = ("first_frame", "last_frame", "keyframes")
 
 
 async def read_order(request: Request, kind: type[Order] | None, options: ServerOptions) -> Order:
@@ -100,7 +99,7 @@ def save_upload(path: Path, content: bytes, setting: str, options: ServerOptions
     path.write_bytes(content)
     with path.open("rb") as file, picture_refusals(path):
         picture = open_picture(file)  # No pixel is decoded.
-    if picture is None and setting in _PICTURES:
+    if picture is None and setting in FRAME_SETTINGS:
         load_picture(path)  # Its refusal names the picture formats.
     width, height = picture.size if picture else (0, 0)
     if picture is None and isinstance(media := probe(path), VideoFile):

@@ -1,4 +1,4 @@
-"""Where the server listens, and how much it takes. This needs none of the `serve` extra, so a dry run checks it."""
+"""Says where the server listens and how much it takes. It needs none of the `serve` extra, so a dry run checks it."""
 
 import ipaddress
 import os

@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchem
 from components.h3.geometry import FPS
 from components.request.prompt import MAX_PROMPT_BYTES
 from components.request.references import MOST_FILES
+from components.request.settings import RequestSettings
+from components.system.fields import Kind, fields_of_kind
 
 MOST_KEYFRAMES = 32
 # The API's field for each setting that has another name there.
@@ -22,6 +24,8 @@ FIELD_OF_SETTING = {
     "scheduler.video_shift": "flow_shift",
     "scheduler.audio_shift": "audio_flow_shift",
 }
+FRAME_SETTINGS = ("first_frame", "last_frame", "keyframes")  # Their files are pictures that become frames of the clip.
+LIST_SETTINGS = fields_of_kind(RequestSettings, Kind.FILE | Kind.LIST)  # Each of these takes several files.
 
 Values = dict[str, object]  # settings, by the command line's keys
 
@@ -69,7 +73,6 @@ def _job_or_file(value: object) -> str | bytes | FileId:
 
 _BINARY = WithJsonSchema({"type": "string", "format": "binary"})
 File = Annotated[bytes | FileId, PlainValidator(_file), _BINARY]
-Uploads = dict[str, File | list[File]]  # by setting
 
 
 class Order(BaseModel):
@@ -145,17 +148,26 @@ class Order(BaseModel):
             values |= {"duration": self.seconds, "frames": self.num_frames}
         return {"prompt": self.prompt, "prompt_file": None} | values
 
-    def uploads(self) -> Uploads:
-        """Returns the order's files, by the setting that each is for."""
-        given = {key: getattr(self, key) for key in ("last_frame", "references", "keyframes", "soundtrack")}
-        return {key: content for key, content in given.items() if content not in (None, [])}
+    @classmethod
+    def file_fields(cls) -> dict[str, str]:
+        """Returns the name of each field that takes files, with the setting that it is for."""
+        settings = {FIELD_OF_SETTING.get(key, key): key for key in fields_of_kind(RequestSettings, Kind.FILE)}
+        return {field: settings[field] for field in cls.model_fields if field in settings}
+
+    def uploads(self) -> dict[str, list[File]]:
+        """Returns the order's files, by the setting that they are for."""
+        uploads = {}
+        for field, setting in self.file_fields().items():
+            value = getattr(self, field)
+            if isinstance(value, bytes | FileId):
+                uploads[setting] = [value]
+            elif isinstance(value, list) and value:
+                uploads[setting] = value
+        return uploads
 
 
 class Creation(Order):
     input_reference: File | None = Field(None, description="The first frame, as a file or a data: URL.")
-
-    def uploads(self) -> Uploads:
-        return super().uploads() | ({} if self.input_reference is None else {"first_frame": self.input_reference})
 
 
 class Extension(Order):
@@ -163,9 +175,6 @@ class Extension(Order):
     video: Annotated[str | bytes | FileId, PlainValidator(_job_or_file), _BINARY] = Field(
         description="A video file, or a completed job's id, by itself or in an object's field id."
     )
-
-    def uploads(self) -> Uploads:
-        return super().uploads() | ({} if isinstance(self.video, str) else {"continue_from": self.video})
 
 
 def sides_of(size: str) -> tuple[int, int]:

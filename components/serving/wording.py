@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from components.serving.shapes import FIELD_OF_SETTING
+from components.serving.shapes import FIELD_OF_SETTING, LIST_SETTINGS, Extension
 from components.serving.store import UPLOAD
 
 _SETTING = re.compile(rf"\b({'|'.join(map(re.escape, FIELD_OF_SETTING))})\b")
@@ -24,21 +24,21 @@ _OPERATORS_SETTING = re.compile(
     r"|\b(windows|frames|width|height|overlap)=|\b(output_dir|cache_dir|aspect_ratio|remake_earlier|keyframe_opening)\b"
 )
 # The first pattern that a message matches decides its field.
-_SIGNS_OF_FIELDS = {
-    "prompt": r"^The prompt|^Lines of ---",
-    "keyframes": r"\bkeyframes",
-    "references": r"\b[Rr]eferences",
-    "soundtrack": r"^soundtrack\b|soundtrack_start",
-    "last_frame": r"\blast_frame\b",
-    "video": r"^video\b",
-    "input_reference": r"\binput_reference\b",
-    "num_inference_steps": r"steps\b",
-    "audio_flow_shift": r"audio_flow_shift",
-    "flow_shift": r"shift",
-    "seed": r"^seed\b",
-    "size": r"^size\b|canvas",
-    "seconds": r"\bseconds\b|\bframes\b",
-}
+_SIGNS_OF_FIELDS = (
+    ("prompt", r"^The prompt|^Lines of ---"),
+    ("keyframes", r"\bkeyframes"),
+    ("references", r"\b[Rr]eferences"),
+    ("last_frame", r"\blast_frame\b"),
+    # A message about any file starts with its field, or names a setting that is called after the field.
+    *((field, rf"^{field}\b|\b{field}_[a-z]+\b") for field in Extension.file_fields()),
+    ("input_reference", r"\binput_reference\b"),
+    ("num_inference_steps", r"steps\b"),
+    ("audio_flow_shift", r"audio_flow_shift"),
+    ("flow_shift", r"shift"),
+    ("seed", r"^seed\b"),
+    ("size", r"^size\b|canvas"),
+    ("seconds", r"\bseconds\b|\bframes\b"),
+)
 
 
 def for_clients(message: str) -> str:
@@ -53,7 +53,7 @@ def for_clients(message: str) -> str:
 def field_at_fault(message: str) -> str | None:
     """Returns the field that a message in the API's words is about, if it is about one."""
     cause = message.partition(". ")[0]
-    return next((field for field, sign in _SIGNS_OF_FIELDS.items() if re.search(sign, cause)), None)
+    return next((field for field, sign in _SIGNS_OF_FIELDS if re.search(sign, cause)), None)
 
 
 def without_paths(message: str, known: Iterable[Path]) -> str:
@@ -65,9 +65,11 @@ def without_paths(message: str, known: Iterable[Path]) -> str:
         message = message.replace(path, "/known")  # a stand-in without spaces, which the pattern below then hides
 
     def hidden(found: re.Match[str]) -> str:
-        upload = re.search(rf"/{UPLOAD}(?:files/)?([a-z_]+\d*)[^@]*(@.*)?", found[0])
+        upload = re.search(rf"/{UPLOAD}(?:files/)?(?P<name>[a-z_]+\d*)[^@]*(?P<time>@.*)?", found[0])
         if upload is None:
             return "(a path on the server)"
-        return re.sub(r"^(soundtrack|continue_from)_1", r"\1", upload[1]) + (upload[2] or "")
+        setting = upload["name"].removesuffix("_1")  # Every copy has a number, but only one of a list needs it.
+        name = upload["name"] if setting in LIST_SETTINGS else setting
+        return name + (upload["time"] or "")
 
     return re.sub(r"(?<![\w:/)\]<])~?/[^\s'\"()]*[^\s'\"().,:;]", hidden, message)

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from unittest import mock
 
 import av
 import numpy as np
@@ -121,12 +122,16 @@ def test_a_film_follows_its_song_and_its_extension_keeps_all_that_it_had(server,
     assert (film["num_frames"], len(result["windows"]), result["keyframe_psnr"].keys()) == (48, 2, {"12", "36"})
     assert [file["seconds"] for file in film["files"] if file["field"] == "keyframes"] == [1.5, 0.5]
     assert any("padded" in note for note in film["notes"])
+    uploads = {path.name for path in (server.folder / film["id"]).glob("upload_*")}
+    assert uploads == {"upload_files", "upload_soundtrack_1"}
+    assert probe(server.folder / film["id"] / "upload_soundtrack_1/song.flac").duration == 4
 
     more = extend(server, film["id"], seconds=0.5).json()
     server.http.delete(f"/v1/videos/{film['id']}")
     more = server.finished(more["id"])
     kept = {"prompt": "Two", "seed": 43, "num_inference_steps": 1, "flow_shift": 5, "size": "48x48", "fit": "pad"}
     assert (kept | {"status": "completed", "references": ["<Picture 1>"]}).items() <= more.items()
+    assert sorted(file["field"] for file in more["files"]) == ["references", "soundtrack", "video"]
     assert likeness(server.folder / more["id"] / "video.mp4", chirps(2, 4, RATE), 0.1, 2.8) > 0.95
     assert with_planted_bytes(server.folder) == []
     replay = [f"replay={server.folder / more['id']}", f"output_dir={tmp_path / 'again'}", f"cache_dir={cache_dir}"]
@@ -142,6 +147,13 @@ def test_a_clip_can_last_as_long_as_its_song_and_go_on_after_it(server, tmp_path
     assert (video["status"], video["num_frames"]) == ("completed", 18)
     more = server.finished(extend(server, video["id"], seconds=0.5).json()["id"])
     assert (more["status"], any("model makes" in note for note in more["notes"])) == ("completed", True)
+
+
+def test_a_song_past_the_limit_is_refused_before_it_is_read(server, tmp_path):
+    write_sound(tmp_path / "long.flac", "flac", np.zeros((2, 601 * 8000), np.float32), 8000, "flac")
+    fields = {"prompt": "A cat", "soundtrack": data_url(tmp_path / "long.flac"), "seconds": "soundtrack"}
+    with mock.patch("components.request.soundtrack.read_audio", side_effect=AssertionError):
+        assert "limit of 600" in refusal(server.http.post("/v1/videos", json=fields))["message"]
 
 
 def test_deleting_a_job_takes_its_prompt_and_windows_out_of_the_cache(server, tmp_path, cache_dir):

@@ -181,6 +181,9 @@ def test_an_id_reaches_nothing_outside_the_store(server):
         ("Cannot write /my jobs/v/a.mp4: full.", "Cannot write (a path on the server): full."),
         ("See '/other/x', or ~/y.", "See '(a path on the server)', or (a path on the server)."),
         ("/my jobs/v/upload_files/soundtrack_1.wav is short.", "soundtrack is short."),
+        ("/my jobs/v/upload_soundtrack_1/song.flac is short.", "soundtrack is short."),
+        ("/my jobs/v/upload_files/continue_from_1/ending.mov is short.", "continue_from is short."),
+        ("/my jobs/v/upload_files/references_1.png is small.", "references_1 is small."),
         ("/my jobs/v/upload_keyframes_2@1.5 is late.", "keyframes_2@1.5 is late."),
         ("End it with </d>.", "End it with </d>."),
         ("org/model takes 16/9, and/or 1 / 2.", "org/model takes 16/9, and/or 1 / 2."),
@@ -202,6 +205,10 @@ def test_paths_are_taken_out_of_messages(message, public):
         ("The prompt is empty. Type it. Or add windows=1.", "The prompt is empty. Type it.", "prompt"),
         ("The keyframe keyframes_2@1.5 is late.", "The keyframe keyframes_2 at 1.5 s is late.", "keyframes"),
         ("It failed. The latents are saved. To finish the run: h3run replay=x", "It failed.", None),
+        ("soundtrack has no sound.", "soundtrack has no sound.", "soundtrack"),
+        ("It ends before soundtrack_start.", "It ends before soundtrack_start.", "soundtrack"),
+        ("duration=soundtrack needs a soundtrack.", "seconds=soundtrack needs a soundtrack.", "seconds"),
+        ("continue_from is not a video.", "video is not a video.", "video"),
     ],
 )
 def test_messages_speak_of_the_apis_fields(message, public, field):

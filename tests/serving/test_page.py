@@ -194,6 +194,9 @@ def test_errors_appear_at_their_fields_in_the_pages_words(page, server, tmp_path
     page.choose("[data-field=references]", pdf)
     assert page.fault_at("references").startswith("my notes.pdf is not")
     page.enter("[data-field=references] button")
+    page.choose("[data-field=soundtrack]", picture(tmp_path / "cover.png"))
+    assert page.fault_at("soundtrack").startswith("cover.png has no sound, so it cannot be the soundtrack.")
+    page.enter("[data-field=soundtrack] button")
     page.run("all('#schedule')[0].open = true")
     for field, typed, start in (
         ("size", "33x32", "Size is a width and a height"),
@@ -228,7 +231,7 @@ def test_references_a_song_and_keyframes_are_sent_and_reused(page, server, tmp_p
     page.choose("[data-field=references]", picture(tmp_path / "cat.png"))
     page.choose("[data-field=soundtrack]", song(tmp_path / "song.wav", 0.75))
     page.choose("[data-field=keyframes]", picture(tmp_path / "key.png", seed=1))
-    page.run("all('#whole-song input')[0].click(); choose(all('[name=fit]')[0], 'Pad')")
+    page.run("all('.sets-length input')[0].click(); choose(all('[name=fit]')[0], 'Pad')")
     assert page.fault_at("keyframes") == "Give key.png a time in seconds."
     page.run("all('[data-field=keyframes] li input')[0].focus()")
     page.browser.call("Input.insertText", text="0,5")
@@ -244,6 +247,10 @@ def test_references_a_song_and_keyframes_are_sent_and_reused(page, server, tmp_p
     page.until("all('video').length === 2")
     assert identical(*(latents_of(server.folder / video["id"]) for video in server.videos()))
     assert page.run("document.documentElement.scrollWidth") <= 360
+
+    page.enter("[data-action=continue]")
+    with_files = "all('.files:has(li)').map((box) => box.dataset.field)"
+    assert page.run(f"[{with_files}, all('#more')[0].open]") == [["references", "soundtrack"], True]
 
 
 def test_an_uploaded_video_is_continued(page, server, tmp_path):

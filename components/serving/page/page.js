@@ -3,18 +3,23 @@ const CLIPS_A_PAGE = 12;
 const REPEAT_MS = 1500; // A second press within this time, with nothing changed, is a slip of the hand.
 const SHIFT_MS = 700; // For this long after the queue has moved, a click may have been meant for another card.
 const MOST_BYTES_TO_CHECK = 4 << 20; // The check as one types sends the files along, so it waits if they are large.
-const SCHEDULE = ["num_inference_steps", "flow_shift", "audio_flow_shift"];
-const TEXT_FIELDS = ["prompt", "size", "seconds", "seed", ...SCHEDULE];
-const FILE_FIELDS = ["input_reference", "last_frame", "references", "soundtrack", "keyframes"];
-const LABELS = {
-  input_reference: "First frame", last_frame: "Last frame", num_inference_steps: "Steps", flow_shift: "Video shift",
-  audio_flow_shift: "Audio shift", keyframe_seconds: "Keyframe times", size: "Size", seconds: "Seconds", seed: "Seed",
-  references: "References", keyframes: "Keyframes", soundtrack: "Soundtrack", prompt: "Prompt", video: "Video",
-};
 
 const one = (selector, within = document) => within.querySelector(selector);
 const form = one("#order");
 const boxOf = (field) => one(`[data-field="${field}"]`, form);
+const fieldOf = (control) => control.closest("[data-field]").dataset.field;
+const fieldsWith = (selector) => [...form.querySelectorAll(selector)].map(fieldOf);
+
+function labelOf(field) {
+  const box = boxOf(field);
+  return box.dataset.label ?? (one("b", box) ?? one("label", box).firstChild).textContent.trim();
+}
+
+const SCHEDULE = fieldsWith("#schedule input");
+const TEXT_FIELDS = fieldsWith("textarea[name], input[name]");
+const FILE_FIELDS = fieldsWith("[data-field] [type=file]");
+const LABELS = new Map([...TEXT_FIELDS, ...FILE_FIELDS, "video"].map((field) => [field, labelOf(field)]));
+LABELS.set("keyframe_seconds", "Keyframe times");
 
 // Each entry has a name, and either a File as `file` or the `fileId` of one that the server has.
 const chosen = Object.fromEntries(FILE_FIELDS.map((field) => [field, []]));
@@ -52,12 +57,13 @@ function inPageWords(message, namesFiles = false) {
     const entry = field === "video" ? continuing : chosen[field]?.[number - 1];
     return namesFiles && entry?.file?.name;
   };
+  const takesSeveral = (field) => fieldsWith("[multiple]").includes(field);
+  const label = (word) => LABELS.get(word) ?? word;
   return message
-    .replace(/^(input_reference|last_frame|soundtrack|video)(?= (is|has|holds|lasts|falls|changed)\b)/,
-      (field) => fileName(field) || LABELS[field])
-    .replace(/^(size|seconds|seed|references|keyframes|prompt|video|soundtrack)\b/, (field) => LABELS[field])
+    .replace(/^\w+(?= (is|has|holds|lasts|falls|changed)\b)/, (word) => (!takesSeveral(word) && fileName(word)) || word)
+    .replace(/^\w+/, label)
     .replace(/\b(reference|keyframe)s_(\d+)\b/g, (_, kind, number) => fileName(`${kind}s`, number) || `${kind} ${number}`)
-    .replace(/\b(input_reference|last_frame|num_inference_steps|(audio_)?flow_shift|keyframe_seconds)\b/g, (field) => LABELS[field])
+    .replace(/\w+_\w+/g, label)
     .replace("fit=pad", "setting Fit to Pad")
     .replace("For a longer one, give seconds.", "")
     .replace(/send model=\S+$/, "press Render again.")
@@ -132,8 +138,8 @@ function showForm() {
   boxOf("input_reference").hidden = Boolean(continuing);
   one("#continuing span").textContent = `Continues ${continuing?.name}. The seconds are those of the new part.`;
   showPicture(one("#continuing img"), continuing?.picture);
-  one("#whole-song").hidden = !chosen.soundtrack.length;
-  form.elements.seconds.disabled = lastsAsTheSong();
+  for (const choice of form.querySelectorAll(".sets-length")) choice.hidden = !chosen[fieldOf(choice)].length;
+  form.elements.seconds.disabled = Boolean(fieldThatSetsLength());
 
   one("#prompt-name").textContent = original === null ? "Prompt" : "Rewritten prompt";
   one("#rewritten").hidden = original === null;
@@ -144,7 +150,8 @@ function showForm() {
   one("#render").textContent = rewritesNext() ? "Render as typed" : "Render";
 }
 
-const lastsAsTheSong = () => chosen.soundtrack.length > 0 && one("#whole-song input").checked;
+// Returns the field with whose file the clip is to end, if there is one. The API takes its name as the seconds.
+const fieldThatSetsLength = () => fieldsWith(".sets-length :checked").find((field) => chosen[field].length);
 
 function showPicture(image, url) {
   if (image.getAttribute("src") === url) return;
@@ -274,7 +281,7 @@ function orderBody(wantsRewrite) {
   body.append("rewrite", wantsRewrite);
   body.append("fit", form.elements.fit.value);
   for (const name of TEXT_FIELDS.slice(1)) body.append(name, typedValue(form.elements[name].value));
-  if (lastsAsTheSong()) body.set("seconds", "soundtrack");
+  if (fieldThatSetsLength()) body.set("seconds", fieldThatSetsLength());
   if (!body.get("seed") && !continuing?.id) body.set("seed", crypto.getRandomValues(new Uint32Array(1))[0]);
   for (const field of FILE_FIELDS.filter((field) => !boxOf(field).hidden)) {
     for (const entry of chosen[field]) addFile(field, entry);
@@ -376,8 +383,8 @@ function takeFilesOf(video, fields) {
     })));
   }
   form.elements.fit.value = video.fit;
-  one("#whole-song input").checked = false;
-  one("#more").open = ["references", "soundtrack", "keyframes"].some((field) => chosen[field].length);
+  for (const checkbox of form.querySelectorAll(".sets-length input")) checkbox.checked = false;
+  one("#more").open = fieldsWith("#more [data-field] [type=file]").some((field) => chosen[field].length);
 }
 
 // Says so if other weights made the clip, and returns whether they did.
@@ -408,7 +415,7 @@ const actions = {
   },
   continue(video) {
     const acceptsModel = noteOtherWeights(video) && model.id;
-    takeFilesOf(video, ["references", "soundtrack"]);
+    takeFilesOf(video, fieldsWith("[data-goes-on]"));
     fill({ continuing: { id: video.id, name: "this clip", picture: contentOf(video, "thumbnail"), acceptsModel } });
     form.elements.prompt.focus();
   },

@@ -5,22 +5,22 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from components.h3.geometry import CHUNK_FRAMES, FPS, MAX_SIDE
 from components.media.probe import VideoFile, probe
 from components.prompts.check import check_prompt
 from components.request.canvas import Size
-from components.request.condition import Remarks
-from components.request.earlier import open_earlier
 from components.request.prompt import count_parts, last_prompt
 from components.serving.bodies import save_upload
 from components.serving.options import ServerOptions
 from components.serving.shapes import (
     FIELD_OF_SETTING,
+    FRAME_SETTINGS,
+    LIST_SETTINGS,
     Clip,
     Extension,
     File,
@@ -38,22 +38,22 @@ from components.serving.store import KEPT, UPLOAD, Files, Job, Store, with_files
 from components.serving.wording import field_at_fault
 from components.system.errors import H3Error, RequestError, ResourceError
 from components.system.run_files import LATENTS
-from pipelines.drivers.serve.requests import WHOLE_SONG, Requests, on_canvas
+from components.weights.adapters.settings import AdapterLayer
+from pipelines.drivers.serve.requests import Requests, earlier_clip, on_canvas, whole_song
 from pipelines.runs.folder import RunFolder
 from pipelines.runs.record import Record
 
 PREPARED_AT_ONCE = 2  # A small file can decode to a large picture.
 REWRITTEN_AT_ONCE = 2
-_WEIGHTS = (
-    *("model.path", "model.transformer", "adapter.path", "adapter.layers", "extra_adapters"),
-    *("adapter.strength", "adapter.alpha", "adapter.qkv_order", "adapter.swiglu_order", "adapter.recipe"),
-)
+# An adapter's mode says only how the same weights are applied.
+_ADAPTER_KEYS = [f"adapter.{field.name}" for field in fields(AdapterLayer) if field.name != "mode"]
+_WEIGHTS = ("model.path", "model.transformer", "adapter.layers", "extra_adapters", *_ADAPTER_KEYS)
 _SCHEDULE = {key: field for key, field in FIELD_OF_SETTING.items() if key.startswith("scheduler.")}
 
 
 @dataclass
 class _Draft:
-    """Holds a job's settings while its files are still the client's own."""
+    """Holds a job's settings while its files are still as the client sent them."""
 
     values: Values
     files: Files
@@ -149,12 +149,8 @@ class Orders:
         if order.model not in (None, self.model.id):
             raise Refusal(400, "model_not_found", f"This server has only the model {self.model.id}.", "model")
         draft = _Draft(order.values(), {}, order.original_prompt)
-        for setting, upload in order.uploads().items():
-            if isinstance(upload, list):
-                names = (f"{setting}_{number}" for number in range(1, len(upload) + 1))
-                draft.files[setting] = [self._save(*pair, setting, folder) for pair in zip(upload, names, strict=True)]
-            else:
-                draft.files[setting] = self._save(upload, setting, setting, folder)
+        for setting, files in order.uploads().items():
+            draft.files[setting] = self._save_all(files, setting, folder)
         if order.keyframe_seconds:
             timed = zip(draft.files["keyframes"], order.keyframe_seconds, strict=True)
             draft.files["keyframes"] = [f"{name}@{seconds}" for name, seconds in timed]
@@ -163,6 +159,12 @@ class Orders:
         if isinstance(order, Extension):
             self._continue(order, draft, folder)
         return draft
+
+    def _save_all(self, files: Sequence[File], setting: str, folder: Path) -> str | list[str]:
+        """Saves one setting's files, and returns its value: one path from `folder`, or a list of them."""
+        if setting in LIST_SETTINGS:
+            return [self._save(file, f"{setting}_{number}", setting, folder) for number, file in enumerate(files, 1)]
+        return self._save(files[0], setting, setting, folder)
 
     def _save(self, file: File, name: str, setting: str, folder: Path) -> str:
         """Returns the file's path from `folder`. A client's own file names are never used."""
@@ -173,13 +175,12 @@ class Orders:
         if path is None:
             message = "That file went with a clip that has been deleted. Send the file itself."
             raise Refusal(400, "not_found", message, FIELD_OF_SETTING.get(setting, setting))
-        whole_song = path.parent.parent / WHOLE_SONG
-        is_song = path.parent.name == KEPT and path.stem == "soundtrack_1"
-        return os.path.relpath(whole_song if is_song and whole_song.is_file() else path, folder)
+        song = whole_song(path.parent.parent, path.name)
+        return os.path.relpath(song if path.parent.name == KEPT and song.is_file() else path, folder)
 
     def _continue(self, order: Extension, draft: _Draft, folder: Path) -> None:
         """Completes an extension's draft. What its order names goes before what it takes over."""
-        taken_over: Values = {"first_frame": None, "last_frame": None, "keyframes": None}
+        taken_over: Values = dict.fromkeys(FRAME_SETTINGS)
         if isinstance(order.video, str):
             earlier = self._completed(order.video)
             taken_over |= self._settings_of(earlier, order)
@@ -200,11 +201,11 @@ class Orders:
         self._set_new_length(order, draft, folder)
 
     def _set_new_length(self, order: Extension, draft: _Draft, folder: Path) -> None:
-        """An extension's length is that of its new part, but a run's is that of a window or of the whole film."""
+        """Turns the length of an extension's new part into that of a window or of the whole film, as a run needs."""
         settings = self._requests.settings(
             with_files(draft.values | {"duration": None, "frames": None}, draft.files, folder)
         )
-        earlier = open_earlier(Path(str(settings.request.continue_from)), settings.request, Remarks())
+        earlier = earlier_clip(settings)
         draft.earlier_frames = earlier.frames
         new_frames = order.num_frames
         if isinstance(order.seconds, float):
@@ -219,6 +220,7 @@ class Orders:
             draft.values |= {"duration": (earlier.frames + new_frames) / FPS, "frames": None}
 
     def _completed(self, name: str) -> Video:
+        """Returns the job with this id, or refuses one that cannot be continued."""
         try:
             earlier = self._store.get(name)
         except Refusal as error:
@@ -277,17 +279,17 @@ class Orders:
         return values
 
     def _files_of(self, earlier: Video, order: Extension, folder: Path) -> Files:
-        """Returns the job's references and song, unless the order gives others or null for them."""
+        """Returns the job's files that belong to no one frame, unless the order gives others or null for them."""
         files: Files = {}
-        for setting in {"references", "soundtrack"} - order.model_fields_set:
-            ids = [FileId(file.file_id) for file in earlier.files if file.field == setting]
-            if names := [self._save(file_id, setting, setting, folder) for file_id in ids]:
-                files[setting] = names if setting == "references" else names[0]
+        for field, setting in order.file_fields().items():
+            ids = [FileId(file.file_id) for file in earlier.files if file.field == field]
+            if ids and setting not in FRAME_SETTINGS and field not in order.model_fields_set:
+                files[setting] = self._save_all(ids, setting, folder)
         return files
 
 
 def _same_canvas(earlier: Clip, size: str | None) -> Values:
-    """Latents cannot be resized, so another size changes only the MP4."""
+    """Returns the settings for the earlier clip's canvas. Latents cannot be resized, so `size` is only the MP4's."""
     return on_canvas(sides_of(earlier.canvas or earlier.size), sides_of(size or earlier.size))
 
 

@@ -36,7 +36,6 @@ from pipelines.planning.placement import plan_memory
 from pipelines.planning.plan import Plan
 from pipelines.session import Session, build_graph
 
-WHOLE_SONG = f"{UPLOAD}soundtrack_1/song.flac"  # in a job's folder
 _LARGEST_CANVAS = 1.07  # times the model's area, since its sides are rounded
 
 
@@ -49,7 +48,7 @@ class Requests:
         self._paths = [folder, server.run.cache.folder, ROOT, Path.home(), Path.cwd(), *_paths_in(server.values)]
 
     def settings(self, values: Values) -> Settings:
-        """The values are set in the composed config, so nothing that a client wrote is parsed as an override."""
+        """Returns the server's settings with these values. Nothing that a client wrote is parsed as an override."""
         server, choices = self.server, {"pipeline": "generate"}
         changes: Tree = {"pipeline": {"stages": server.written["pipeline"]["stages"]}}
         if server.drew_seed:
@@ -78,8 +77,10 @@ class Requests:
         # These two are known before any sound is read into memory.
         if isinstance(asked.duration, float | int):
             self._check_length(asked.duration)
-        elif asked.duration and asked.soundtrack and (sound := _sound_in(user_path(asked.soundtrack))):
-            self._check_length(sound.duration)
+        elif asked.duration:  # It names the setting whose sound gives the length.
+            path = user_path(getattr(asked, asked.duration))
+            if sound := _sound_in(path):
+                self._check_length(sound.duration)
         request = settings.resolve_request()
         self._check_length(request.film.frames / FPS)
         window, limit = request.film.window, self._options.max_clip_megapixels
@@ -96,6 +97,7 @@ class Requests:
             raise RequestError(f"{seconds:.0f} seconds are past this server's limit of {limit:g}. Ask for fewer.")
 
     def plan(self, values: Values) -> Plan:
+        """Plans a request, and refuses one that needs a large download or does not fit the memory."""
         settings = self.settings(values)
         request, graph = self.resolve(settings), build_graph(settings)
         with self._planning:
@@ -109,6 +111,7 @@ class Requests:
         return plan
 
     def check(self, values: Values) -> Clip:
+        """Plans a request, and returns what it comes to."""
         plan = self.plan(values)
         request, geometry, schedule = plan.request, plan.request.geometry, plan.transformer.schedule
         references, remarks = request.film.references, request.remarks
@@ -137,11 +140,6 @@ class Requests:
         """Writes what the job uses of its files into `folder`, without their metadata. Returns the names of those."""
         settings = self.settings(with_files(values, files, folder))
         film = settings.resolve_request().film
-        if "continue_from" in files and "soundtrack" in files:
-            film = _with_whole_earlier(
-                film, open_earlier(Path(str(settings.request.continue_from)), settings.request, Remarks())
-            )
-        film.keep_copies(folder / KEPT)
         copies = {Path(copy.name).stem: f"{KEPT}/{copy.name}" for copy in film.copies}
         kept: Files = {}
         for key, names in files.items():
@@ -153,8 +151,12 @@ class Requests:
                 save_png(folder / KEPT / f"{key}.png", np.array(load_picture(folder / names).image))
             elif f"{key}_1" in copies:  # A song that ended before the new part has no copy.
                 kept[key] = copies[f"{key}_1"]
-        if "soundtrack" in kept:
-            self._keep_song(folder / str(files["soundtrack"]), folder / WHOLE_SONG)
+        songs = [sound for sound in film.sounds if f"{KEPT}/{sound.copy_name}" in kept.values()]
+        if songs and "continue_from" in files:
+            film = _with_whole_earlier(film, earlier_clip(settings))
+        film.keep_copies(folder / KEPT)
+        for song in songs:
+            self._keep_song(song.path, whole_song(folder, song.copy_name))
         return kept
 
     def _keep_song(self, given: Path, path: Path) -> None:
@@ -185,8 +187,19 @@ def on_canvas(canvas: Size, size: Size) -> Values:
     return {"width": canvas[0], "height": canvas[1], "aspect_ratio": None, "output_size": output_size}
 
 
-def _with_whole_earlier(film: Film, earlier: Earlier | None) -> Film:
-    """Gives the earlier clip back the sounds that the soundtrack covers, since they say where a song plays on from."""
+def earlier_clip(settings: Settings) -> Earlier:
+    """Opens the clip that these settings continue."""
+    assert settings.request.continue_from
+    return open_earlier(user_path(settings.request.continue_from), settings.request, Remarks())
+
+
+def whole_song(job_folder: Path, copy_name: str) -> Path:
+    """Returns where a job keeps the whole of a sound that it was given. Its copy has only what the clip uses."""
+    return job_folder / f"{UPLOAD}{Path(copy_name).stem}" / "song.flac"
+
+
+def _with_whole_earlier(film: Film, earlier: Earlier) -> Film:
+    """Gives the earlier clip back the sounds that a song covers, since they say where that song plays on from."""
     conditions = (replace(one, earlier=earlier) if isinstance(one, Continuation) else one for one in film.conditions)
     return replace(film, conditions=tuple(conditions))
 

@@ -1,4 +1,4 @@
-"""The driver. It imports the `serve` extra only once it knows that it will listen."""
+"""This is the driver of `pipeline=serve`. It imports the `serve` extra only once it knows that it will listen."""
 
 import threading
 from pathlib import Path

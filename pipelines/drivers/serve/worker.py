@@ -97,6 +97,8 @@ def _close_on(cancel: threading.Event, store: Store) -> None:
 
 
 class _Renderer:
+    """Renders the jobs, and remembers the stages' times, from which the next job's progress is estimated."""
+
     def __init__(self, session: Session, requests: Requests, progress: Progress) -> None:
         self._session, self._requests, self._progress = session, requests, progress
         self._seconds: dict[str, float] = {}  # of each stage in the latest job, and of `denoise` for one step
@@ -140,6 +142,7 @@ class _Renderer:
         return self._timed(record)
 
     def _timed(self, record: Record) -> Record:
+        """Notes how long the stages of a completed run took, and returns its record."""
         if record["status"] == "ok":
             recurring = {node.name for node in build_graph(self._warm_up).nodes if not node.stage.once} - {"load"}
             self._seconds = {
@@ -150,7 +153,7 @@ class _Renderer:
         return record
 
     def _shortened(self, values: Values) -> Settings:
-        """A long schedule warms nothing that its first step does not, where the other settings allow a single step."""
+        """Returns the settings with a long schedule cut to one step if they allow it. More steps warm nothing more."""
         plan = self._requests.plan(values)
         if plan.transformer.schedule.steps > MOST_WARM_UP_STEPS:
             with suppress(H3Error):
