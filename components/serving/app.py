@@ -122,12 +122,16 @@ def _add_video_routes(app: FastAPI, service: Service) -> None:
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> VideoList:
-        """Lists one page of the jobs, by age. For the next, give its last_id as after."""
+        """Lists one page of the jobs, by age. For the next, give its last_id as after.
+
+        The field damaged names the jobs that were found to be unreadable. They can only be deleted.
+        """
         found = store.page(after, limit + 1, newest_first=order == "desc")
         videos = found[:limit]
         first_id = videos[0].id if videos else None
         last_id = videos[-1].id if videos else None
-        return VideoList(data=videos, first_id=first_id, last_id=last_id, has_more=len(found) > limit)
+        has_more = len(found) > limit
+        return VideoList(data=videos, first_id=first_id, last_id=last_id, has_more=has_more, damaged=store.damaged())
 
     @app.get("/v1/videos/{video_id}")
     async def retrieve(video_id: str, response: Response) -> Video:

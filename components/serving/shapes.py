@@ -249,6 +249,7 @@ class VideoList(BaseModel):
     first_id: str | None
     last_id: str | None
     has_more: bool
+    damaged: list[str] = Field([], description="The ids of jobs that cannot be read, and can only be deleted.")
 
 
 class Deleted(BaseModel):

@@ -9,7 +9,6 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -101,6 +100,7 @@ class Store:
         self._changed = threading.Condition()
         self._ids: list[str] = []
         self._unfinished: dict[str, Unfinished] = {}
+        self._unreadable: set[str] = set()  # ids whose job.json could not be read, at the start or for a listing
         self.is_closed = False
         for job_folder in sorted(path for path in folder.iterdir() if _ID.fullmatch(path.name)):
             if job := self._read(job_folder.name):
@@ -108,6 +108,7 @@ class Store:
             elif (job_folder / DELETED).exists():
                 self._discard(job_folder)
             else:
+                self._unreadable.add(job_folder.name)
                 warn(f"{job_folder} is not listed, since its {JOB} is missing or damaged. It can be deleted.")
         for entry in self.waiting():
             self._fail_if_fatal(entry)
@@ -173,16 +174,26 @@ class Store:
                 places = range((bisect_left(self._ids, after) if after else len(self._ids)) - 1, -1, -1)
             else:
                 places = range(bisect_right(self._ids, after) if after else 0, len(self._ids))
-            videos = (self._find(self._ids[place]) for place in places)
-            return list(islice(filter(None, videos), limit))
+            videos: list[Video] = []
+            for place in places:
+                if len(videos) == limit:
+                    break
+                if video := self._find(self._ids[place]):
+                    videos.append(video)
+                else:
+                    self._unreadable.add(self._ids[place])
+            return videos
+
+    def damaged(self) -> list[str]:
+        """Returns the ids of the jobs that were found to be unreadable, and still are. They can only be deleted."""
+        with self._changed:
+            return sorted(filter(self._is_damaged, self._unreadable))
 
     def delete(self, name: str, only_unfinished: bool = False) -> None:
         """Deletes a job. Clients lose it at once, but a running job's files stay until its work has stopped."""
         folder = self.folder / name
         with self._changed:
-            has_folder = _ID.fullmatch(name) and folder.is_dir() and not (folder / DELETED).exists()
-            is_damaged = has_folder and self._find(name) is None
-            status = "failed" if is_damaged else self.get(name).status
+            status = "failed" if self._is_damaged(name) else self.get(name).status
             if only_unfinished and status in ("completed", "failed"):
                 raise Refusal(409, "finished", f"The video has {status}, so it was not cancelled.")
             with suppress(FileNotFoundError):
@@ -235,6 +246,11 @@ class Store:
                 if entry.job.video.status == "in_progress":
                     remove(entry.folder / STARTS)
             self._changed.notify()
+
+    def _is_damaged(self, name: str) -> bool:
+        folder = self.folder / name
+        has_folder = _ID.fullmatch(name) and folder.is_dir() and not (folder / DELETED).exists()
+        return bool(has_folder) and self._find(name) is None
 
     def _fail_if_fatal(self, entry: Unfinished) -> None:
         """Fails a job during which the server keeps dying, so that the others get their turn."""

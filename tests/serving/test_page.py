@@ -323,6 +323,19 @@ def test_a_clip_plays_on_and_the_focus_stays_in_a_long_gallery(copies_of_a_clip,
     assert page.run(f"[{focused_card}, document.activeElement.dataset.action]") == [29, "remove"]
 
 
+def test_a_damaged_job_is_shown_and_deleted(copies_of_a_clip, page, server):
+    copies_of_a_clip(1)
+    whole, damaged = (server.folder / video["id"] for video in server.videos())
+    page.until("all('.clip').length === 2 && all('#damaged')[0].hidden")
+    (damaged / "job.json").write_text("{")
+    page.until("all('#damaged')[0].checkVisibility()")
+    assert page.run("[text('#damaged h3'), all('.clip').length]") == [[damaged.name], 1]
+    page.run("window.confirm = () => true")
+    page.enter("#damaged button")
+    page.until("all('#damaged')[0].hidden")
+    assert list(server.folder.iterdir()) == [whole]
+
+
 @pytest.mark.parametrize("action", ["reuse", "continue"])
 def test_a_clip_of_another_model_is_named_and_its_schedule_left_out(copies_of_a_clip, page, server, action):
     copies_of_a_clip(1, model="mini_fast", num_inference_steps=8)

@@ -68,6 +68,7 @@ def test_folders_that_people_changed_do_no_harm(tmp_path):
     (tmp_path / damaged / "job.json").write_text("{")
     (tmp_path / "notes").mkdir()
     assert listed(store) == listed(Store(tmp_path, 9, warnings.append)) == [whole]
+    assert store.damaged() == [damaged]
     assert ([damaged in warning for warning in warnings], len(list(tmp_path.iterdir()))) == ([True], 3)
     with pytest.raises(Refusal, match="no video"):
         store.get(removed)
@@ -79,9 +80,10 @@ def test_a_job_with_a_damaged_record_can_be_deleted(tmp_path):
     (tmp_path / damaged / "job.json").write_text("{")
     (tmp_path / missing / "job.json").unlink()
     store = Store(tmp_path, 9, lambda warning: None, forgotten.append)
+    assert store.damaged() == ids
     for name in ids:
         store.delete(name)
-    assert ([folder.name for folder in forgotten], list(tmp_path.iterdir())) == (ids, [])
+    assert ([folder.name for folder in forgotten], list(tmp_path.iterdir()), store.damaged()) == (ids, [], [])
 
 
 def test_only_deaths_count_against_a_job(tmp_path):

@@ -476,6 +476,14 @@ function finishedCard(video, card) {
   return card;
 }
 
+function damagedCard(job, card) {
+  if (card) return card;
+  card = one("#unreadable").content.firstElementChild.cloneNode(true);
+  card.dataset.id = one("h3", card).textContent = job.id;
+  one("button", card).onclick = (event) => attempt(() => actions.remove(job, event));
+  return card;
+}
+
 // Cards that stay are not moved, so a clip plays on and the focus stays where it is. Returns whether any card went.
 function show(section, videos, cardFor) {
   const list = one(".items", section);
@@ -505,12 +513,19 @@ function oldestInUse() {
 
 async function newest() {
   const videos = [];
+  let damaged = [];
   const needsMore = () => videos.filter((video) => !isUnfinished(video)).length <= clipsWanted || videos.at(-1).id >= oldestInUse();
   for (let page = { has_more: true }; page.has_more && needsMore();) {
     page = await call(`/v1/videos?limit=${2 * CLIPS_A_PAGE}${page.last_id ? `&after=${page.last_id}` : ""}`);
     videos.push(...page.data);
+    damaged = page.damaged;
   }
-  return videos;
+  return { videos, damaged };
+}
+
+function showDamaged(ids) {
+  show(one("#damaged"), ids.map((id) => ({ id })), damagedCard);
+  one("#damaged").hidden = !ids.length;
 }
 
 function showVideos(videos) {
@@ -547,9 +562,11 @@ async function refresh() {
   try {
     const wasReady = one("#state").textContent === "ready"; // otherwise it may be a new server, with another model
     if (!wasReady) await connect();
-    const [isReady, videos] = [wasReady || (await call("/health")).status === "ok", await newest()];
+    const isReady = wasReady || (await call("/health")).status === "ok";
+    const { videos, damaged } = await newest();
     if (turn !== refreshes) return;
     showVideos(videos);
+    showDamaged(damaged);
     setState(...(isReady ? ["ready", "ok"] : ["loading the model", "caution"]));
     if (videos.some(isUnfinished)) wait = 400;
   } catch (error) {
