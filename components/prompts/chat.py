@@ -1,4 +1,4 @@
-"""One exchange with an OpenAI-compatible chat endpoint, within a time limit and open to cancellation."""
+"""Asks an OpenAI-compatible chat endpoint, within a time limit and open to cancellation."""
 
 import ipaddress
 import json

@@ -1,4 +1,4 @@
-"""Checking a prompt against H3's form, without any model. Each finding says how to mend it."""
+"""Checks a prompt against H3's form, without any model. Each finding says how to mend it."""
 
 import re
 from collections.abc import Iterator
@@ -60,22 +60,23 @@ def check_window(prompt: WindowPrompt) -> list[Finding]:
 
 
 def _sections(prompt: WindowPrompt) -> Iterator[Finding]:
-    sections, wanted = sections_of(prompt.text), prompt.section_names
-    present, order = [name for name, _ in sections], ", ".join(wanted)
-    for name in wanted:
+    sections, required = sections_of(prompt.text), prompt.section_names
+    present = [name for name, _ in sections]
+    order = ", ".join(required)
+    for name in required:
         if name not in present:
             yield Finding("missing section", f"The prompt lacks '{name}:'. Add it. The sections are {order}.")
         elif present.count(name) > 1:
             yield Finding("repeated section", f"The prompt has '{name}:' more than once. Join them.")
     for name, content in sections:
-        if name not in wanted:
+        if name not in required:
             kind = "with" if prompt.has_references else "without"
             yield Finding("foreign section", f"A prompt {kind} references has no '{name}:'. Use only {order}.")
         elif not content:
             way_out = "Write N/A for no music." if name == "non_diegetic_music" else "Write at least a sentence there."
             yield Finding("empty section", f"The section {name} is empty. {way_out}")
-    known = [name for name in dict.fromkeys(present) if name in wanted]
-    if known != sorted(known, key=wanted.index):
+    known = [name for name in dict.fromkeys(present) if name in required]
+    if known != sorted(known, key=required.index):
         yield Finding("section order", f"The prompt's sections are out of order. Put them as {order}.")
     preamble = preamble_of(prompt.text)
     if (without_opening(preamble) if prompt.keyframes else preamble).strip():
@@ -121,7 +122,7 @@ def _shots(prompt: WindowPrompt) -> Iterator[Finding]:
 
 
 def _cut_times(cuts: list[tuple[int, float]], length: float) -> Iterator[Finding]:
-    """`cuts` holds the number and the start of each shot but the first."""
+    """Checks when the shots start. `cuts` holds the number and the start of each shot but the first."""
     for number, start in cuts:
         if start >= length:
             yield Finding(
@@ -129,11 +130,14 @@ def _cut_times(cuts: list[tuple[int, float]], length: float) -> Iterator[Finding
                 f"[Shot {number}] starts at {start:.3f} s, and the clip lasts {length:.3f} s. "
                 "Start it earlier, or lengthen the clip.",
             )
-    inside = [(number, start) for number, start in cuts if start < length]
     for (earlier, before), (number, start) in pairwise(cuts):
         if start <= before:
             yield Finding("time order", f"[Shot {number}] does not start after [Shot {earlier}]. Give it a later time.")
-    for (number, start), (_, stop) in pairwise([(1, 0.0), *inside, (0, length)] if inside else []):
+    inside = [(number, start) for number, start in cuts if start < length]
+    if not inside:
+        return
+    stops = [*(start for _, start in inside), length]
+    for (number, start), stop in zip([(1, 0.0), *inside], stops, strict=True):
         if 0 <= round(stop - start, 3) < SHORTEST_SHOT_SECONDS:
             yield Finding(
                 "short shot",

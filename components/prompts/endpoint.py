@@ -1,4 +1,4 @@
-"""`rewrite=endpoint`: a chat model writes the prompt, and its answer is checked before it is used."""
+"""With `rewrite=endpoint`, a chat model writes the prompt, and its answer is checked before it is used."""
 
 import base64
 import io

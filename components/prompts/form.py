@@ -1,4 +1,4 @@
-"""The parts of H3's prompt form, and the facts of a window that a prompt must agree with."""
+"""Reads the parts of H3's prompt form, and gathers the facts of a window that a prompt must agree with."""
 
 import re
 from dataclasses import dataclass

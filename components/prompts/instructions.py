@@ -1,4 +1,4 @@
-"""What the rewriting model is told. The words are ours, since MiniMax's guides come under the model's licence."""
+"""Tells the rewriting model its task. The words are ours, since MiniMax's guides come under the model's licence."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What every option of the group `rewrite` does. An option supplies only the text for one window."""
+"""Defines what every option of the group `rewrite` does. An option supplies only the text for one window."""
 
 from dataclasses import replace
 from typing import ClassVar

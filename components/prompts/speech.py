@@ -1,4 +1,4 @@
-"""Quoted speech in a plain prompt: finding it, tagging it, and seeing that a rewrite has kept it."""
+"""Finds and tags the quoted speech in a plain prompt, and checks that a rewrite has kept it."""
 
 import re
 from collections.abc import Iterator
@@ -119,9 +119,9 @@ def _language(quote: Quote, default: str) -> str:
 def speech_faults(original: str, rewritten: str) -> list[str]:
     """Returns a finding for each of the user's quotations that a rewrite has changed, and each line it has invented."""
     quotes, lines = list(quotes_in(original)), [_spaced(line) for line in tagged_lines(rewritten)]
-    wanted = [*tagged_lines(original), *(quote.words for quote in quotes if quote.speaker is not None)]
+    spoken = [*tagged_lines(original), *(quote.words for quote in quotes if quote.speaker is not None)]
     faults = []
-    for words in map(_spaced, wanted):
+    for words in map(_spaced, spoken):
         if not _is_spoken(words, lines):
             faults.append(f"The spoken words must stand unchanged and alone between <d>[Language] and </d>: {words}")
     for quote in quotes:

@@ -1,4 +1,4 @@
-"""`rewrite=template`: H3's form around a plain sentence, with no model."""
+"""`rewrite=template` puts H3's form around a plain sentence, with no model."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A sound that the picture is made to follow. The model hears its latents, and the MP4 gets the waveform itself."""
+"""A soundtrack is a sound that the picture follows. The model hears its latents, and the MP4 gets its waveform."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -75,10 +75,12 @@ class Soundtrack(Condition):
         return [("Soundtrack", f"{self.path}, from {self.start / FPS:.2f} s" if self.start else str(self.path))]
 
     def _heard_in(self, window: Window) -> Floats:
+        """Returns the samples that this window hears, after silence if the sound starts within it."""
         first = samples_in(window.scene_start - self.start, MODEL_RATE) + window.audio_start * SAMPLES_PER_LATENT
         count = window.geometry.audio_latents * SAMPLES_PER_LATENT
         heard = self._at_the_models_rate[:, max(first, 0) : max(first + count, 0)]
-        return np.pad(heard, ((0, 0), (min(max(-first, 0), count), 0)))
+        silence = min(max(-first, 0), count)
+        return np.pad(heard, ((0, 0), (silence, 0)))
 
     @cached_property
     def _at_the_models_rate(self) -> Floats:
@@ -86,7 +88,7 @@ class Soundtrack(Condition):
 
 
 def place_soundtrack(path: Path, asked: RequestSettings, earlier: Earlier | None) -> PlacedSound:
-    """A soundtrack goes under the new part, unless the earlier clip ends with it. Then it plays on."""
+    """Places a soundtrack under the new part. If the earlier clip ends with the same sound, it plays on instead."""
     file = probe(path)
     sound = file.sound if isinstance(file, VideoFile) else file
     if not isinstance(sound, SoundFile):

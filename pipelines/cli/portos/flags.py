@@ -1,16 +1,16 @@
 """This module reads the flags of PortOS's FastH3 helper, and turns them into h3run's settings."""
 
 import argparse
+import math
 import platform
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from components.h3.geometry import FPS
+from components.h3.geometry import FPS, PIXELS_PER_ROW
 from components.system.errors import RequestError
 
 OMNI = "fasth3omni"
-CANVAS_MULTIPLE = 32
 _TEXT_FLAGS = ("--prompt", "--negative-prompt")
 
 
@@ -55,7 +55,7 @@ def unfollowed_flags(flags: argparse.Namespace) -> list[str]:
 def request_settings(flags: argparse.Namespace) -> dict[str, object]:
     """Returns the settings that say which clip to make, and on what hardware."""
     is_mac = (platform.system(), platform.machine()) == ("Darwin", "arm64")
-    width, height = (-(-side // CANVAS_MULTIPLE) * CANVAS_MULTIPLE for side in (flags.width, flags.height))
+    width, height = (math.ceil(side / PIXELS_PER_ROW) * PIXELS_PER_ROW for side in (flags.width, flags.height))
     settings: dict[str, object] = {
         "hardware": "apple_silicon" if is_mac else "mlx_cpu",
         "prompt": flags.prompt,
