@@ -97,7 +97,7 @@ class _Encoder:
         codec.thread_type = "FRAME"
         self._sound_track = None
         if sound:
-            self._sound_track = SoundTrack(container, "aac", sound.blocks(), sound.sample_rate)
+            self._sound_track = AudioTrack(container, "aac", sound.blocks(), sound.sample_rate)
             self._sound_track.stream.bit_rate = _AAC_BITS_PER_SECOND
 
     def add_frame(self, pixels: NDArray[np.uint8]) -> None:
@@ -125,7 +125,7 @@ class _Encoder:
             self._sound_track.finish()
 
 
-class SoundTrack:
+class AudioTrack:
     """Adds a stereo stream to a file, and encodes the blocks of samples into it."""
 
     def __init__(self, container: OutputContainer, codec: str, blocks: Iterable[Samples], rate: int) -> None:

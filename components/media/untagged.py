@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from components.h3.geometry import FPS
-from components.media.mp4 import SoundTrack, as_url
+from components.media.mp4 import AudioTrack, as_url
 from components.media.sound import Samples
 from components.system.files import atomic
 
@@ -19,7 +19,7 @@ _SOUND_CODECS = {"wav": "pcm_f32le", "flac": "flac"}
 def write_sound(path: Path, blocks: Iterable[Samples], rate: int, kind: Literal["wav", "flac"]) -> None:
     """Writes a WAV, which gives back exactly these samples, or a much smaller FLAC, which rounds them to 16 bits."""
     with atomic(path) as partial, av.open(as_url(partial), "w", format=kind) as container:
-        SoundTrack(container, _SOUND_CODECS[kind], blocks, rate).finish()
+        AudioTrack(container, _SOUND_CODECS[kind], blocks, rate).finish()
 
 
 def write_exact_video(path: Path, frames: NDArray[np.uint8], sound: tuple[Samples, int] | None) -> None:
@@ -29,7 +29,7 @@ def write_exact_video(path: Path, frames: NDArray[np.uint8], sound: tuple[Sample
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "rgb24"
         if sound and sound[0].size:
-            SoundTrack(container, _SOUND_CODECS["wav"], [sound[0]], sound[1]).finish()
+            AudioTrack(container, _SOUND_CODECS["wav"], [sound[0]], sound[1]).finish()
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             frame.pts = index

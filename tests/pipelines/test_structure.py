@@ -78,21 +78,25 @@ def test_no_render_leaves_state_in_a_module(run):
     assert {item for item in gc.get_objects() if isinstance(item, Session)} <= set(sessions)
 
 
+def files_that_name(feature):
+    folders = (ROOT / folder for folder in ("components", "pipelines", "benchmarks", "tools"))
+    files = (path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".js", ".html"))
+    return {str(path.relative_to(ROOT)) for path in files if feature in path.read_text().lower()}
+
+
 def test_no_module_lies_loose_and_few_know_each_feature():
     assert [path.name for path in ROOT.glob("components/*.py")] == ["__init__.py"]
-    files = [path for room in ("components", "pipelines") for path in (ROOT / room).rglob("*.py")]
-    assert len([path for path in files if "step_cache" in path.read_text()]) <= 4
-    # The server's API has a field of this name, so its files are counted apart.
-    with_soundtrack = [path for path in files if "soundtrack" in path.read_text()]
-    of_the_server = [path for path in with_soundtrack if path.parent.name in ("serving", "serve")]
-    assert len(with_soundtrack) - len(of_the_server) <= 4
-    assert len(of_the_server) <= 4
+    assert len(files_that_name("step_cache")) <= 4
+    assert files_that_name("soundtrack") <= {
+        *("components/request/settings.py", "components/request/soundtrack.py", "components/request/resolve.py"),
+        "pipelines/runs/migrations.py",
+        *("components/serving/shapes.py", "components/serving/page/index.html", "pipelines/drivers/serve/requests.py"),
+    }
 
 
-@pytest.mark.xfail(strict=True, reason="The server's API and its page have a field of this name.")
+@pytest.mark.xfail(strict=True, reason="The server's API, its page and its limit on length name it too.")
 def test_the_soundtrack_is_named_in_at_most_four_files():
-    files = [path for room in ("components", "pipelines") for path in (ROOT / room).rglob("*.py")]
-    assert len([path for path in files if "soundtrack" in path.read_text()]) <= 4
+    assert len(files_that_name("soundtrack")) <= 4
 
 
 def test_hydras_private_names_are_in_one_file():

@@ -77,10 +77,8 @@ class Requests:
         # These two are known before any sound is read into memory.
         if isinstance(asked.duration, float | int):
             self._check_length(asked.duration)
-        elif asked.duration:  # It names the setting whose sound gives the length.
-            path = user_path(getattr(asked, asked.duration))
-            if sound := _sound_in(path):
-                self._check_length(sound.duration)
+        elif asked.duration and asked.soundtrack and (sound := _sound_in(user_path(asked.soundtrack))):
+            self._check_length(sound.duration)
         request = settings.resolve_request()
         self._check_length(request.film.frames / FPS)
         window, limit = request.film.window, self._options.max_clip_megapixels
