@@ -1,1 +1,1 @@
-"""The cache folder: its entries, their checksums and their eviction."""
+"""This package keeps the cache folder: its entries, their checksums and their eviction."""

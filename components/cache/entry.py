@@ -1,4 +1,4 @@
-"""One entry of the cache: a folder that appears whole or not at all, and that is not removed while it is in use.
+"""An entry of the cache is a folder that appears whole or not at all, and that is not removed while it is in use.
 
 Its JSON files and its tensors have checksums. Plans import this module, so it imports torch only to handle tensors.
 """

@@ -1,4 +1,4 @@
-"""Everything that reading an earlier release's cache requires.
+"""This module has everything that it takes to read an earlier release's cache.
 
 Such a cache differs in three ways: its files lack some facts, its keys were made from fewer settings, and a few of
 its entries were made wrongly and must not be served.

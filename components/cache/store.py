@@ -1,4 +1,4 @@
-"""The cache folder: its entries, each under a key made from its content, and the room that they may take.
+"""The cache folder holds each entry under a key made from its content, and limits the room that they take.
 
 Beside the entries it keeps notes: the digests of large files, and descriptions of converted hub transformers.
 """

@@ -1,4 +1,4 @@
-"""`pipeline=cache`: listing, verifying and removing entries, and removing the downloads that they replace."""
+"""`pipeline=cache` lists, verifies and removes entries, and removes the downloads that they replace."""
 
 from typing import TypedDict
 

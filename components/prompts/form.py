@@ -27,7 +27,7 @@ LANGUAGE_TAG = re.compile(r"\s*\[[^\[\]\n]{1,40}\]")
 
 @dataclass(frozen=True)
 class WindowPrompt:
-    """One window's prompt, with the facts that it must agree with. Windows that are alike compare equal."""
+    """Holds one window's prompt, with the facts that it must agree with. Windows that are alike compare equal."""
 
     text: str
     frames: int
@@ -45,7 +45,7 @@ class WindowPrompt:
 
     @property
     def description_name(self) -> str:
-        """The section that holds the shots and the speech."""
+        """Names the section that holds the shots and the speech."""
         return self.section_names[-3]
 
     @property
@@ -54,7 +54,7 @@ class WindowPrompt:
 
     @property
     def keyframe_seconds(self) -> list[float]:
-        """The time of each labelled keyframe. The last frame counts as the clip's end."""
+        """Returns the time of each labelled keyframe. The last frame counts as the clip's end."""
         return [self.seconds if frame == self.frames - 1 else frame / FPS for frame in self.keyframes]
 
     def opening(self) -> str | None:

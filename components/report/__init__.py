@@ -1,1 +1,1 @@
-"""What a sweep concludes from its runs: the CSV files and the report page."""
+"""This package draws a sweep's conclusions from its runs, and writes the CSV files and the report page."""

@@ -1,4 +1,4 @@
-"""The geometry of the report's charts. The templates draw them."""
+"""This module works out the geometry of the report's charts. The templates draw them."""
 
 import math
 from collections.abc import Sequence

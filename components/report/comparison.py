@@ -26,7 +26,7 @@ Case = TypeVar("Case", bound=Hashable)
 
 @dataclass(frozen=True)
 class Cohort(Generic[Case]):
-    """Two or more configurations that each have a value for every one of `cases`; or none."""
+    """Holds two or more configurations that each have a value for every one of `cases`, or else none."""
 
     members: list[Configuration]
     cases: frozenset[Case]
@@ -51,7 +51,7 @@ class Family:
 
 class Comparison:
     def __init__(self, jobs: Sequence[JobRow], baseline: str | None = None) -> None:
-        """`baseline` names the configuration that the others are judged against. By default it is the first."""
+        """Compares the jobs' configurations with the one that `baseline` names, which by default is the first."""
         self.jobs = jobs
         self.keys = configuration_keys(jobs)
         self.configurations = group_jobs(jobs, self.keys)

@@ -1,4 +1,4 @@
-"""What a sweep's numbers support, in sentences, and what makes them less than fair."""
+"""This module says in sentences what a sweep's numbers support, and what makes them less than fair."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The clips and the axes along which they were swept. The report's script lays them out."""
+"""This module finds the clips and the axes along which they were swept. The report's script lays them out."""
 
 import json
 import math

@@ -30,7 +30,7 @@ MEASURED_SECTIONS = ("seconds", "peak_memory_bytes", "scores", "metrics", "dista
 
 @dataclass
 class JobRow:
-    """One job of a sweep, as its folder shows it."""
+    """Describes one job of a sweep, as its folder shows it."""
 
     name: str  # the path of its folder, relative to the sweep's
     folder: Path

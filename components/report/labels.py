@@ -1,4 +1,4 @@
-"""What differs between the jobs of a sweep, in the fewest words that tell them apart."""
+"""This module says what differs between the jobs of a sweep, in the fewest words that tell them apart."""
 
 import re
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""A sweep's report: one HTML file that needs nothing but the clips beside it."""
+"""This module writes a sweep's report, which is one HTML file that needs nothing but the clips beside it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""A sweep's jobs, read from their folders and written as CSV files: one by job, one by configuration."""
+"""This module reads a sweep's jobs from their folders, and writes one CSV file by job and one by configuration."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A sweep's table in the terminal: by configuration where that is shorter, else by job."""
+"""This module prints a sweep's table in the terminal: by configuration where that is shorter, and else by job."""
 
 import sys
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Whether one configuration is faster than another, or only had a quieter machine.
+"""This module judges whether one configuration is faster than another, or only had a quieter machine.
 
 A sweep runs its configurations one after another, so other work on the machine can slow all the requests of one.
 The stages that do the same work in both are the control: they show how fast the machine was for each request.
@@ -49,7 +49,7 @@ def sign_test(wins: int, count: int) -> float:
 
 @dataclass(frozen=True)
 class Lead:
-    """How far `first` is ahead of `second` in time, on the requests for which both were timed."""
+    """Says how far `first` is ahead of `second` in time, on the requests for which both were timed."""
 
     first: Configuration
     second: Configuration

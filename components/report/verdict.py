@@ -1,4 +1,4 @@
-"""Whether a configuration's clips score worse than the baseline's. Each score is judged alone, and none are summed.
+"""This module judges whether a configuration's clips score worse than the baseline's, each score by itself.
 
 A score's margin is how much the baseline differs from itself between two seeds. The evidence is counted in scenes,
 because the seeds of one prompt are not independent of each other.
@@ -35,7 +35,7 @@ _LEAST_MARGINS = dict.fromkeys(_COMPARED_AS_RATIOS, 0.02) | {
 
 @dataclass(frozen=True)
 class ScoreChange:
-    """One score of a configuration against the baseline's. For a ratio, `mean` and `margin` are logarithms."""
+    """Compares one score of a configuration with the baseline's. For a ratio, `mean` and `margin` are logarithms."""
 
     name: str
     is_ratio: bool

@@ -1,4 +1,4 @@
-"""The blind votes that the report's page exports as votes.csv, and what they show."""
+"""This module reads the blind votes that the report's page exports as votes.csv, and says what they show."""
 
 import csv
 import io
@@ -26,7 +26,7 @@ class Vote:
 
 @dataclass(frozen=True)
 class Tally:
-    """The votes between two configurations, as the first of them sees them."""
+    """Counts the votes between two configurations, as the first of them sees them."""
 
     wins: int
     losses: int

@@ -1,4 +1,4 @@
-"""A soundtrack is a sound that the picture follows. The model hears its latents, and the MP4 gets its waveform."""
+"""A soundtrack is a sound that the picture follows. The model hears its latents, and the MP4 gets the waveform."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -27,7 +27,7 @@ _COPY = "soundtrack_1.wav"
 
 @dataclass(frozen=True)
 class PlacedSound:
-    """The soundtrack's file and its place in the film, which are known before the film's length is."""
+    """Holds the soundtrack's file and its place in the film, which are known before the film's length is."""
 
     file: SoundFile
     source: Source

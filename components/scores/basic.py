@@ -1,4 +1,4 @@
-"""The scores that need no model: how the picture moves and looks, and the health of the sound."""
+"""These scores need no model. They measure how the picture moves and looks, and the health of the sound."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A finished clip as the scorers see it: its frames one at a time, its sound, and where it cuts."""
+"""This module shows the scorers a finished clip: its frames one at a time, its sound, and where it cuts."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ _LEAST_DEVIATION = 1.0  # in levels of luma, so that a flat frame's rounding is 
 
 
 class Frame:
-    """One frame. Each form of it is computed when a scorer first asks, and is then shared."""
+    """Holds one frame. Each form of it is computed when a scorer first asks, and is then shared."""
 
     def __init__(self, index: int, decoded: av.VideoFrame, reformatter: VideoReformatter) -> None:
         self.index = index

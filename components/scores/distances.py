@@ -1,4 +1,4 @@
-"""How far a run lies from the exact run of the same request. These are distances, not measures of quality."""
+"""This module measures how far a run lies from the exact run of the same request. It does not measure quality."""
 
 import math
 from itertools import zip_longest

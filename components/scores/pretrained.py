@@ -1,4 +1,4 @@
-"""The scores that need a pretrained model. Each model is loaded on first use, and then stays loaded."""
+"""These scores need a pretrained model. Each model is loaded on first use, and then stays loaded."""
 
 import importlib.util
 import re

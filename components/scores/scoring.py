@@ -1,4 +1,4 @@
-"""The two kinds of scorer, and the set of them that an option of the group `scores` builds."""
+"""This module defines the two kinds of scorer, and the set of them that an option of the group `scores` builds."""
 
 import math
 from collections import deque

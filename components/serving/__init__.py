@@ -1,1 +1,1 @@
-"""The server's HTTP side, which knows no session: guards, OpenAI's shapes, the folder store and the page."""
+"""This package is the server's HTTP side: guards, OpenAI's shapes, the folder store and the page."""

@@ -27,7 +27,7 @@ _HEADERS = {
 
 
 class Guards:
-    """Middleware that checks a request's host, origin, key and body, and adds security headers to the reply."""
+    """Checks a request's host, origin, key and body, and adds security headers to the reply."""
 
     def __init__(self, app: ASGIApp, options: ServerOptions, key: str | None) -> None:
         self._app, self._options, self._key = app, options, key

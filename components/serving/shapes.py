@@ -31,7 +31,7 @@ Values = dict[str, object]  # settings, by the command line's keys
 
 
 class Refusal(Exception):
-    """An error that is sent to the client in OpenAI's form."""
+    """A refusal is sent to the client as an error in OpenAI's form."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -183,7 +183,7 @@ def sides_of(size: str) -> tuple[int, int]:
 
 
 class Clip(BaseModel):
-    """What a request comes to, with the server's config."""
+    """Says what a request comes to, with the server's config."""
 
     model: str
     adapter: str | None = None
@@ -236,7 +236,7 @@ class Video(Clip):
 
 
 class Review(BaseModel):
-    """The prompt that the model would get for a request."""
+    """Holds the prompt that the model would get for a request."""
 
     prompt: str
     original_prompt: str | None

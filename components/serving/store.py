@@ -31,7 +31,7 @@ Files = dict[str, str | list[str]]  # by setting
 
 
 class Job(BaseModel):
-    """The content of job.json: what clients see of a job, and all that it takes to run it."""
+    """Holds the content of job.json: what clients see of a job, and all that it takes to run it."""
 
     video: Video
     values: Values
@@ -66,7 +66,7 @@ def with_files(values: Values, files: Files, folder: Path) -> Values:
 
 @dataclass
 class Unfinished:
-    """A job that is waiting or running."""
+    """Tracks a job that is waiting or running."""
 
     job: Job
     folder: Path

@@ -1,1 +1,1 @@
-"""Finding, reading, naming, adapting and caching checkpoints."""
+"""This package finds, reads, adapts and converts checkpoints."""

@@ -1,4 +1,4 @@
-"""The files of a model and its adapters, each opened when it is first needed and then not again."""
+"""This module opens the files of a model and its adapters, each when it is first needed and then not again."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""The `model` group, and the files of a checkpoint that one request needs."""
+"""This module has the `model` group's settings, and finds the files of a checkpoint that one request needs."""
 
 import shlex
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""`quantization.text_encoder`: the encoder's layers in a smaller form, with all else that a prompt needs of it."""
+"""`quantization.text_encoder` keeps the encoder's layers in a smaller form, with all else that a prompt needs."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Starting one process for each device.
+"""This module starts one process for each device.
 
 Not through multiprocessing, which would run the caller's script again in each, nor torchrun, which listens on every
 interface and whose workers outlive it.

@@ -1,4 +1,4 @@
-"""What the parent process and its workers say to each other."""
+"""The parent process and its workers send each other these messages."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from pipelines.runs.log import LogState
 
 @dataclass(frozen=True)
 class Place:
-    """The first message to a worker, which tells it where it stands."""
+    """This is the first message to a worker, which tells it where it stands."""
 
     rank: int
     size: int
@@ -33,7 +33,7 @@ Signal = Literal["ping", "cancel"]
 
 @dataclass(frozen=True)
 class Pulse:
-    """The answer to a ping."""
+    """This answers a ping."""
 
     collectives: int
     progress: int
@@ -42,7 +42,7 @@ class Pulse:
 
 @dataclass(frozen=True)
 class Reported:
-    """A worker's progress event, with its log at that moment."""
+    """Carries a worker's progress event, with its log at that moment."""
 
     event: Event
     log: LogState
@@ -50,7 +50,7 @@ class Reported:
 
 @dataclass(frozen=True)
 class Ended:
-    """The outcome of a worker's start, or of a call."""
+    """Carries the outcome of a worker's start, or of a call."""
 
     log: LogState | None
     value: object = None

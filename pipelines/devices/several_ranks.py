@@ -1,4 +1,4 @@
-"""One of several ranks that share a clip. Tensors go from device to device, and all else from the first by pipes."""
+"""Several ranks can share a clip. Tensors go from device to device, and all else goes from the first by pipes."""
 
 import pickle
 from collections.abc import Iterator

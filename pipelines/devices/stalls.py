@@ -1,4 +1,4 @@
-"""Telling from the ranks' answers to pings which of them has stalled."""
+"""This module tells from the ranks' answers to pings which of them has stalled."""
 
 import os
 from dataclasses import dataclass, field

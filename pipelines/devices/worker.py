@@ -1,4 +1,4 @@
-"""One worker process. It answers its parent from the first moment, and imports what is slow only after that."""
+"""A worker process answers its parent from the first moment, and imports what is slow only after that."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""The worker processes, as their parent sees them. The parent holds no device, so it outlasts any fault of theirs."""
+"""The parent process calls and watches its workers. It holds no device, so it outlasts any fault of theirs."""
 
 import pickle
 import signal

@@ -1,4 +1,4 @@
-"""`pipeline=score`: the scores, the verdict and the report for clips that exist already."""
+"""`pipeline=score` gives clips that exist already their scores, a verdict and a report."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ _COLUMNS = (*_NEEDED_COLUMNS, "seed", "seconds")
 
 @dataclass(frozen=True)
 class _ListedClip:
-    """A row of the list: a video from any runner, and the job folder that it gets."""
+    """Holds a row of the list: a video from any runner, and the job folder that it gets."""
 
     video: Path
     folder: RunFolder

@@ -1,1 +1,1 @@
-"""Adapters: their spellings, their scales, and what each of their tensors changes."""
+"""This package reads adapters: their spellings, their scales, and what each of their tensors changes."""

@@ -1,4 +1,4 @@
-"""Opening an adapter for a model. Every tensor in its header gets a place, or the file is refused."""
+"""This module opens an adapter for a model. Every tensor in its header gets a place, or the file is refused."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace

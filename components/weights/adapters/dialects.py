@@ -1,4 +1,4 @@
-"""What an adapter's tensor names, metadata and configs mean. Each is understood or refused."""
+"""This module says what an adapter's tensor names, metadata and configs mean. Each is understood or refused."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Finding what an adapter's file leaves open although the result depends on it.
+"""This module finds what an adapter's file leaves open although the result depends on it.
 
 Each finding is a sentence that names the key which settles it. Planning refuses a run that has any.
 """

@@ -1,4 +1,4 @@
-"""One tensor of the model with its adapters added: summed in float32, some rows at a time."""
+"""This module adds the adapters to one tensor of the model, in float32 and some rows at a time."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

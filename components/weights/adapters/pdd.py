@@ -1,4 +1,4 @@
-"""Alibaba's PDD adapters: a LoRA, with a bank of output layers that take the place of the model's."""
+"""Alibaba's PDD adapters are a LoRA, with a bank of output layers that take the place of the model's."""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,4 @@
-"""What a run says of each adapter, in its result and to its user."""
+"""This module describes each adapter, for a run's result and for its user."""
 
 from typing import TypedDict
 

@@ -1,4 +1,4 @@
-"""The `adapter` group: which files to apply, and how."""
+"""The options of the `adapter` group say which files to apply, and how."""
 
 import math
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""Converting a transformer: merging its adapters, quantizing it, and tabulating its AdaLN weights."""
+"""This package converts a transformer: it merges its adapters, quantizes it, and tabulates its AdaLN weights."""

@@ -1,4 +1,4 @@
-"""The outputs of AdaLN, the layers that modulate each block according to the timestep.
+"""This module supplies the outputs of AdaLN, the layers that modulate each block according to the timestep.
 
 They depend on the timestep alone, so they are computed ahead. AdaLN's 13 billion weights pass through a few rows at a
 time and are never kept. FastVideo's MLX conversions leave those weights out, and hold "baked" outputs for the

@@ -1,4 +1,4 @@
-"""From a checkpoint and its adapters to the weights that a forward uses, one unit at a time.
+"""This module turns a checkpoint and its adapters into the weights that a forward uses, one unit at a time.
 
 An update that is far smaller than a quantization's spacing moves only the few weights that lie next to a rounding
 boundary. Released weights are on the BF16 grid, so some lie exactly on a boundary and none just beside it, and a plain

@@ -1,4 +1,4 @@
-"""Reading a transformer with its adapters and quantization: from the cache if it is there, else from the source.
+"""This module reads a transformer with its adapters and quantization, from the cache or else from the source.
 
 A cache key changes only when the bytes under it would. Plans import this module, so it imports a tensor framework only
 inside its functions.

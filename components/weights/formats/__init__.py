@@ -1,1 +1,1 @@
-"""What bytes mean: headers, names, layouts and stored quantizations."""
+"""This package says what a file's bytes mean: headers, names, layouts and stored quantizations."""

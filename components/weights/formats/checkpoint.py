@@ -1,4 +1,4 @@
-"""What a transformer checkpoint holds, worked out from its headers: its sizes, and where each of our tensors is.
+"""This module works out from a transformer's headers what its sizes are, and where each of our tensors is.
 
 This module knows every published spelling of the transformer's modules. Adapters use the same spellings.
 """

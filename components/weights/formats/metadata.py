@@ -1,4 +1,4 @@
-"""What a file's metadata and config say about its weights. A key that could change their meaning is never skipped."""
+"""This module reads what metadata and configs say about weights. It never skips a key that could change them."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The parts of the text encoder and the VAEs: every published name of their tensors, and what a file holds."""
+"""This module knows the published tensor names of the text encoder and the VAEs, and finds which a file holds."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The order of a fused QKV projection's rows. MiniMax interleaves them by head and ComfyUI stacks them."""
+"""This module finds the order of a fused QKV's rows. MiniMax interleaves them by head, and ComfyUI stacks them."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Reading tensors from their files as floats, whole or some rows at a time, and saving them. Both back ends use this.
+"""This module reads tensors as floats, whole or some rows at a time, and saves them. Both back ends use it.
 
 Files are read and not mapped, because the pages of a mapped file count against the process until the shard is closed.
 """

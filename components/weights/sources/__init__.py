@@ -1,1 +1,1 @@
-"""Where files are: folders, the hub, and the catalog of released models."""
+"""This package finds files: in folders, on the hub, and in the catalog of released models."""

@@ -1,4 +1,4 @@
-"""Downloading weights through the hub's client, several files at a time, and removing them again."""
+"""This module downloads weights through the hub's client, several files at a time, and removes them again."""
 
 import threading
 from collections.abc import Sequence

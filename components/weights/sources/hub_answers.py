@@ -1,4 +1,4 @@
-"""What the hub says about a file, and how a copy in its cache is checked against that."""
+"""This module holds what the hub says about a file, and checks a copy in the hub's cache against that."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""Our requests to the hub. Its client, `huggingface_hub`, makes them all, and its errors are put into plain words."""
+"""This module sends our requests to the hub through `huggingface_hub`, and puts its errors into plain words."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where weights are, on this machine or on the hub, and how to find and watch the files there."""
+"""A location says where weights are, on this machine or on the hub. This module finds and watches the files there."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress

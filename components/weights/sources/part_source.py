@@ -1,4 +1,4 @@
-"""Finding the files and the config of the text encoder or of a VAE: in the model's folder, in another, or as one file.
+"""This module finds the text encoder's or a VAE's files and config: in the model's folder, another, or one file.
 
 Other libraries build these networks from their configs. So a config is checked here, where a slip in it can be named.
 """

@@ -1,4 +1,4 @@
-"""What weights were trained for.
+"""A recipe says what weights were trained for.
 
 A checkpoint says so in its sidecar, and an adapter in its metadata. Published weights that say nothing are found by
 their names in the table `recipes.yaml`.

@@ -1,4 +1,4 @@
-"""The full model's time embedder, which a pruned checkpoint lacks and an adapter's full-width AdaLN updates read.
+"""This module gets the time embedder that a pruned checkpoint lacks, for an adapter's full-width AdaLN updates.
 
 It is four small tensors inside a large shard. If that shard is not on this machine, only their bytes are fetched.
 """

@@ -1,4 +1,4 @@
-"""`decoder=tiny`: where TAEH3's weights are, and whether a file holds them."""
+"""This module finds TAEH3's weights for `decoder=tiny`, and checks that a file holds them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Finding a transformer's files in any published layout, and remembering them once they may be deleted."""
+"""This module finds a transformer's files in any published layout, and remembers them once they may be deleted."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""`pipeline=doctor`: tries this machine with no download, and says what works and how fast."""
+"""`pipeline=doctor` tries this machine with no download, and says what works and how fast."""
 
 import tempfile
 import threading

@@ -1,4 +1,4 @@
-"""Timing one block and one decoder layer of the released width on generated weights, and scaling that to a request."""
+"""This module times a block and a decoder layer of the released width, and scales their times to a request."""
 
 import json
 import tempfile
@@ -34,7 +34,7 @@ CPU_CLIP = Geometry(96, 96, 22)  # the request's own size would take a CPU many 
 
 @dataclass(frozen=True)
 class Workload:
-    """The work of a request, as far as its time depends on it."""
+    """Describes the work of a request, as far as its time depends on it."""
 
     film: Geometry  # the whole clip, which is decoded
     window: Geometry  # the part of it that one loop denoises

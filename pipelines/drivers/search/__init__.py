@@ -1,1 +1,1 @@
-"""`pipeline=search`: the best lossy settings within a budget of distance or of time."""
+"""`pipeline=search` looks for the best lossy settings within a budget of distance or of time."""

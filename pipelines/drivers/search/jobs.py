@@ -1,4 +1,4 @@
-"""A search's jobs. Each is an ordinary job of a sweep, in a folder that is named after its settings."""
+"""A search runs the ordinary jobs of a sweep, each in a folder that is named after its settings."""
 
 import re
 import threading

@@ -1,4 +1,4 @@
-"""Which settings a search tries, and which it keeps. Nothing here renders or reads a file."""
+"""This module decides which settings a search tries, and which it keeps. Nothing here renders or reads a file."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -60,7 +60,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Trial:
-    """A candidate on several requests. It may have stopped early, at one that broke the budget."""
+    """Holds a candidate's results on several requests. It may have stopped early, at one that broke the budget."""
 
     candidate: Candidate
     worst: Measurement  # the longest time and the largest distance

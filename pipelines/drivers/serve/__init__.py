@@ -1,1 +1,1 @@
-"""`pipeline=serve`: one session, fed from a queue that HTTP fills."""
+"""`pipeline=serve` feeds one session from a queue that HTTP fills."""

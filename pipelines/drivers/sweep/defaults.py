@@ -1,4 +1,4 @@
-"""What a sweep sets unless the user does: it scores its clips, and gives each configuration the same work."""
+"""Unless the user says otherwise, a sweep scores its clips, and gives each configuration the same work."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A sweep over a grid: every job is checked first, they run here or through a launcher, and then comes the report."""
+"""A sweep over a grid checks every job, runs them here or through a launcher, and then writes the report."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""A sweep's jobs: how they are composed and checked before the first one runs, and how each is rendered and scored."""
+"""This module composes and checks a sweep's jobs before the first one runs, and renders and scores each."""
 
 import os
 import threading

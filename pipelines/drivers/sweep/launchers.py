@@ -1,4 +1,4 @@
-"""Running a sweep's jobs in other processes, through the launcher that Hydra's config names."""
+"""This module runs a sweep's jobs in other processes, through the launcher that Hydra's config names."""
 
 import os
 import time

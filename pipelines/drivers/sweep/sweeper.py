@@ -1,4 +1,4 @@
-"""A sweep that one of Hydra's sweeper plugins drives, such as Optuna's. Each job returns its `optimized_metric`."""
+"""One of Hydra's sweeper plugins, such as Optuna's, can drive a sweep. Each job returns its `optimized_metric`."""
 
 import math
 from collections.abc import Callable, Sequence

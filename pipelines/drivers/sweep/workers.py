@@ -1,4 +1,4 @@
-"""`hardware.split=jobs`: a warm session on each device, which takes the next task when it is free."""
+"""`hardware.split=jobs` keeps a warm session on each device, which takes the next task when it is free."""
 
 import threading
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Ulysses: a rank does all the row-wise work on its own rows, and attends over every row with its own heads."""
+"""In Ulysses, a rank does all the row-wise work on its own rows, and attends over every row with its own heads."""
 
 from collections.abc import Sequence
 from dataclasses import replace
