@@ -90,7 +90,7 @@ class Engine:
         return slot.get(ingredients, build)
 
     def release(self) -> None:
-        """Takes the large models off the device, after a job that stopped in the middle of a stage."""
+        """Takes the large models off the device, unless they are resident."""
         for slot in self.large_models.values():
             if slot.value is not None:
                 slot.value.release()

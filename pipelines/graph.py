@@ -36,11 +36,11 @@ class Stage:
     these defaults.
     """
 
-    once: ClassVar[bool] = False  # A process does it once, so it is no part of a request's time.
+    once: ClassVar[bool] = False  # Its time is no part of a request's, since a warm process finds its work done.
     on_every_rank: ClassVar[bool] = False  # Otherwise the first rank runs it, and hands its result to the others.
     needs_transformer: ClassVar[bool] = False
     writes: ClassVar[bool] = False  # It writes into the run's folder.
-    continues: ClassVar[bool] = False  # It goes on from an earlier run's folder.
+    finishes_earlier_run: ClassVar[bool] = False  # It reads that run's folder, and takes over its record.
     shown: ClassVar[bool] = True  # Its name appears in the progress as soon as it starts.
 
     def parts(self, request: Request) -> Sequence[PartName]:

@@ -95,14 +95,16 @@ class Session:
                 return cancelled
             return job.conclude(status, failure, is_a_run)
 
-    def plan(self, settings: Settings, request: Request, graph: Graph, offline: bool, rows: Rows | None = None) -> Plan:
+    def plan(
+        self, settings: Settings, request: Request, graph: Graph, offline: bool, user_recipes: Rows | None = None
+    ) -> Plan:
         """Plans a job, and keeps what it has read of the weights' files for the next one.
 
-        With `offline`, the released models are described from the catalog, without the network. `rows` take the place
-        of the job's own additions to the recipes.
+        With `offline`, the released models are described from the catalog, without the network.
+        Without `user_recipes`, it reads the recipes that the job adds to the shipped ones.
         """
         opened = settings.model, settings.adapters, settings.run.cache, offline, settings.quantization.text_encoder
-        recipes = table_with(recipe_rows(settings) if rows is None else rows)
+        recipes = table_with(recipe_rows(settings) if user_recipes is None else user_recipes)
         key = repr((opened, recipes, Path.cwd()))
         if key not in self._inventories or self._inventories[key].changed_files():
             self._inventories[key] = Inventory(*opened, recipes)
@@ -155,7 +157,7 @@ class Session:
     def _plan_and_run(self, job: Job, graph: Graph) -> None:
         settings, log = job.settings, job.log
         finishes_in_place = False
-        if any(stage.continues for stage in graph.stages):
+        if any(stage.finishes_earlier_run for stage in graph.stages):
             finishes_in_place = job.go_on_from_earlier_run()
         request = job.read_request(graph)
         if not settings.run.dry_run:
@@ -163,9 +165,9 @@ class Session:
             settings.logger.check()
         if graph.writes:
             job.check_folder(request, finishes_in_place)
-        rows = recipe_rows(settings)
+        user_recipes = recipe_rows(settings)
         with outages_noted(log.warn):
-            plan = self.plan(settings, request, graph, offline=settings.run.dry_run, rows=rows)
+            plan = self.plan(settings, request, graph, offline=settings.run.dry_run, user_recipes=user_recipes)
         for warning in plan.warnings:
             log.warn(warning)
         if not self.shared and len(settings.hardware.cards) > settings.hardware.ranks:
@@ -182,9 +184,9 @@ class Session:
         memory = self._place(plan, graph, self._open_device(plan, graph, log), log)
         memory.require_fit()
         if graph.writes:
-            job.claim_folder(request, rows, finishes_in_place)
+            job.claim_folder(request, user_recipes, finishes_in_place)
         job.has_started = True
-        self._run_stages(job, graph, plan, rows, memory.holdings)
+        self._run_here_or_in_workers(job, graph, plan, user_recipes, memory.holdings)
 
     def _open_device(self, plan: Plan, graph: Graph, log: Log) -> Device:
         log.progress.stage("start")
@@ -200,7 +202,9 @@ class Session:
         log.add(plan_facts(plan, memory))
         return memory
 
-    def _run_stages(self, job: Job, graph: Graph, plan: Plan, rows: Rows, holdings: Holdings) -> None:
+    def _run_here_or_in_workers(
+        self, job: Job, graph: Graph, plan: Plan, user_recipes: Rows, holdings: Holdings
+    ) -> None:
         settings, log, gpus = job.settings, job.log, self._gpus(job.settings)
         with log.loading():
             log.add({"contents": plan.contents()})
@@ -209,7 +213,7 @@ class Session:
             return
         if job.owns_folder:  # a worker that is killed cannot remove its own
             job.cleanup.callback(job.folder.remove_partial_files)
-        arguments = settings.for_another_process(plan.request.prompt), rows, holdings, gpus, self.jobs_to_come
+        arguments = settings.for_another_process(plan.request.prompt), user_recipes, holdings, gpus, self.jobs_to_come
         log.add({"devices": self._workers.call(_run_in_worker, log, settings.run.cache.folder, *arguments)})
 
     def _tidy_up(self, job: Job, failure: Failure | None) -> None:
@@ -224,23 +228,6 @@ class Session:
 
     def _gpus(self, settings: Settings) -> tuple[int, ...]:
         return (self.shared.gpu,) if self.shared else settings.hardware.cards[: settings.hardware.ranks]
-
-
-def _run_in_worker(
-    session: Session,
-    log: Log,
-    settings: Settings,
-    rows: Rows,
-    holdings: Holdings,
-    gpus: tuple[int, ...],
-    jobs_to_come: int,
-) -> DeviceFacts:
-    """Runs a job that the parent process has planned, and whose notes and refusals it has given."""
-    session.jobs_to_come, graph = jobs_to_come, build_graph(settings)
-    plan = session.plan(settings, settings.resolve_request(), graph, offline=False, rows=rows)
-    facts = run_stages(graph, plan, holdings, gpus[session.ranks.rank], session.engine(settings), log)
-    session.release()
-    return facts
 
 
 def build_graph(settings: Settings) -> Graph:
@@ -303,3 +290,20 @@ def _try_device(plan: Plan, backend: Backend) -> None:
         return
     weight_format = plan.denoising.quantization.build(plan.settings.hardware.dtype)
     backend.try_device(plan.files.config, weight_format or backend.unquantized())
+
+
+def _run_in_worker(
+    session: Session,
+    log: Log,
+    settings: Settings,
+    user_recipes: Rows,
+    holdings: Holdings,
+    gpus: tuple[int, ...],
+    jobs_to_come: int,
+) -> DeviceFacts:
+    """Runs a job that the parent process has planned, and whose notes and refusals it has given."""
+    session.jobs_to_come, graph = jobs_to_come, build_graph(settings)
+    plan = session.plan(settings, settings.resolve_request(), graph, offline=False, user_recipes=user_recipes)
+    facts = run_stages(graph, plan, holdings, gpus[session.ranks.rank], session.engine(settings), log)
+    session.release()
+    return facts

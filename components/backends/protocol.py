@@ -1,6 +1,6 @@
-"""This module says what a back end must offer, and how it reports to the user.
+"""This module says what a back end must offer, runs one forward through it, and reports its fallbacks.
 
-Values cross this boundary as NumPy arrays, or as CPU tensors where BF16 is needed.
+An `Array` stays on the device. Other values cross over as NumPy arrays, or as CPU tensors where BF16 is needed.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Results that a run keeps in the cache, such as an encoded prompt or the state of a slow loop.
+"""A run keeps some results in the cache, such as an encoded prompt or the state of a slow loop.
 
 A run can always do without them, so no fault here stops one.
 """

@@ -1,1 +1,1 @@
-"""Prompts in the form that H3 was trained on: checking them, and rewriting plain ones."""
+"""This package checks prompts against the form that H3 was trained on, and rewrites plain ones."""

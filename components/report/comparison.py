@@ -1,4 +1,4 @@
-"""Configurations compared like with like: only on the requests, or the exact runs, that they share."""
+"""This module compares configurations only on the requests, or the exact runs, that they share."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence

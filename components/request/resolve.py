@@ -36,7 +36,7 @@ class Request:
     seed: int
     film: Film
     remarks: Remarks
-    exact_settings: dict[str, object]  # the values that give the same film again, in place of what was left open
+    pinned_settings: dict[str, object]  # the values that give the same film again, in place of what was left open
 
     @property
     def geometry(self) -> Geometry:
@@ -96,8 +96,8 @@ def resolve_request(asked: RequestSettings, model: ModelSettings, canvas_limit: 
     )
     prompts = [(shot.prompt, len(lengths)) for shot, lengths in zip(timeline.shots, timeline.lengths, strict=True)]
     prompt = choose_prompt(prompts, asked.keyframe_opening, model, film, remarks)
-    exact = _exact_settings(asked, film, given_prompt if asked.shot_list else prompt, soundtrack)
-    return Request(prompt, asked.seed, film, remarks, exact)
+    pinned = _pinned_settings(asked, film, given_prompt if asked.shot_list else prompt, soundtrack)
+    return Request(prompt, asked.seed, film, remarks, pinned)
 
 
 def _shots(asked: RequestSettings, prompt: str | None, earlier: Earlier | None) -> list[Shot]:
@@ -178,19 +178,19 @@ def _under(soundtrack: Soundtrack | None, earlier: Earlier | None) -> Earlier | 
     return replace(earlier, sounds=tuple(heard))
 
 
-def _exact_settings(
+def _pinned_settings(
     asked: RequestSettings, film: Film, prompt: str | None, soundtrack: Soundtrack | None
 ) -> dict[str, object]:
-    exact: dict[str, object] = {"width": film.window.width, "height": film.window.height, "aspect_ratio": None}
-    exact |= {"prompt": prompt, "prompt_file": None, "shots": None}
-    exact |= {"soundtrack_start": soundtrack.start / FPS} if soundtrack else {"soundtrack": None}
+    pinned: dict[str, object] = {"width": film.window.width, "height": film.window.height, "aspect_ratio": None}
+    pinned |= {"prompt": prompt, "prompt_file": None, "shots": None}
+    pinned |= {"soundtrack_start": soundtrack.start / FPS} if soundtrack else {"soundtrack": None}
     if not any(references.name == "references" for references in film.references):
-        exact["references"] = None
+        pinned["references"] = None
     if isinstance(asked.duration, str):
-        exact["duration"] = film.frames / FPS
+        pinned["duration"] = film.frames / FPS
     if asked.shot_list:
-        return exact
+        return pinned
     is_one_whole_window = film.frames == film.window.frames and len(film.windows) == 1 and not film.earlier_scenes
     if asked.duration is None or is_one_whole_window:
-        exact |= {"frames": film.window.frames, "duration": None}
-    return exact | {"keyframe_opening": False}
+        pinned |= {"frames": film.window.frames, "duration": None}
+    return pinned | {"keyframe_opening": False}

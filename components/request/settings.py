@@ -20,7 +20,7 @@ MIN_REFERENCE_EDGE = 64
 RELEASED_PICTURE_EDGE = 2048
 # These settings place something at the start of a film, so they do not hold once an earlier clip is put before it.
 AT_THE_START = ("first_frame", "soundtrack_start")
-# An earlier run's value for each of these keys is dropped if the user sets the key beside it.
+# Each key's recorded value is dropped when the user sets the key that it maps to.
 REPLACED_BY = {
     "prompt": "prompt_file",
     "frames": "duration",
@@ -35,7 +35,6 @@ REPLACED_BY = {
 _FILE = Kind.FILE | Kind.REQUEST | Kind.RESOLVED
 
 REMOVED_KEYS = ("keep_loaded",)  # Runs of earlier releases recorded these, and they never changed a clip.
-_UNSEEN = Kind.CIRCUMSTANCE | Kind.BOOKKEEPING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +137,9 @@ def _check_length_and_seed(frames: int | None, duration: float | None, seed: int
         raise RequestError("Give frames or duration, not both, unless the film is longer than one window of frames.")
     if seed is not None and not 0 <= seed < 2**64:
         raise RequestError(f"seed must be from 0 to 2^64 - 1, not {seed}.")
+
+
+_UNSEEN = Kind.CIRCUMSTANCE | Kind.BOOKKEEPING
 
 
 @dataclass(frozen=True)

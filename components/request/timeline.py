@@ -6,15 +6,85 @@ from dataclasses import dataclass
 
 from components.h3.geometry import CHUNK_FRAMES, FPS, MAX_FRAMES, Geometry, round_down_frames, round_up_frames
 from components.h3.windows import Window, cut_windows, scenes_of
-from components.request.canvas import (
-    Size,
-)
+from components.request.canvas import Size
 from components.request.condition import Remarks
 from components.request.earlier import Earlier
 from components.request.prompt import count_parts
 from components.request.settings import MAX_WINDOWS, RequestSettings, Shot
 from components.system.errors import RequestError
 from components.weights.model import ModelSettings
+
+
+@dataclass(frozen=True)
+class Timeline:
+    shots: Sequence[Shot]
+    lengths: list[list[int]]  # the frames of each shot's windows
+    spans: list[range]  # the frames that each shot adds to the film
+    frames: int  # of the MP4
+
+
+def plan_timeline(
+    asked: RequestSettings,
+    shots: Sequence[Shot],
+    model: ModelSettings,
+    earlier: Earlier | None,
+    sound_stop: int | None,
+    remarks: Remarks,
+) -> Timeline:
+    """Returns each shot's span and the lengths of its windows. A given sound ends at the frame `sound_stop`."""
+    start, wanted = earlier.frames if earlier else 0, None
+    if isinstance(asked.duration, str):
+        wanted = sound_stop
+    elif asked.duration is not None:
+        wanted = frames_in(asked.duration)
+    if wanted is not None and wanted <= start:
+        raise RequestError(
+            f"duration is the whole film's, and the clip that is continued already lasts {start / FPS:.2f} s, "
+            "with any frames that were cut off its end. "
+            "Raise it, or give the new part's length with windows and frames."
+        )
+    if wanted is not None and wanted <= (asked.frames or 0):
+        raise RequestError(f"The film is no longer than one window of frames={asked.frames}. Leave frames out.")
+    rules = Lengths(model, asked.overlap, asked.frames)
+    counts = [asked.windows or count_parts(shot.prompt) for shot in shots]
+    lengths = rules.of_shots(shots, counts, None if wanted is None else wanted - start)
+    is_plain_clip = not earlier and sound_stop is None and len(lengths) == len(lengths[0]) == 1
+    if wanted is not None and not is_plain_clip and asked.frames is None and len(lengths) == len(lengths[0]) == 1:
+        # The MP4 is cut to length anyway, so its one window can be of a length that the model knows.
+        lengths = [[max(lengths[0][0], round_up_frames(model.trained_frames[0]))]]
+
+    spans = []
+    for shot, shot_lengths in zip(shots, lengths, strict=True):
+        spans.append(range(start, start + rules.added(shot, shot_lengths)))
+        start = spans[-1].stop
+    for shot, shot_lengths in zip(shots, lengths, strict=True):
+        frames = shot.frames or asked.frames
+        if is_plain_clip and wanted is not None:
+            frames = wanted
+        if frames not in (None, shot_lengths[0]) and (is_plain_clip or (wanted is None and shot.duration is None)):
+            remarks.notes.append(
+                f"Rounded up to {shot_lengths[0]} frames ({shot_lengths[0] / FPS:.2f} s): the model makes 17n+5 frames."
+            )
+    if wanted is not None and not spans[-1].start < wanted <= start:
+        raise RequestError(
+            f"The shots last {start / FPS:.2f} s, and duration is {wanted / FPS:.2f} s. "
+            "Leave duration out, or leave out the length of a shot that is to fill the rest."
+        )
+    return Timeline(shots, lengths, spans, start if wanted is None or is_plain_clip else wanted)
+
+
+def windows_by_shot(timeline: Timeline, canvas: Size, overlap: int, earlier: Earlier | None) -> list[list[Window]]:
+    """Returns each shot's windows, in their places in the film."""
+    by_shot: list[list[Window]] = []
+    scene = earlier.scenes[-1] if earlier else None
+    for shot, lengths, span in zip(timeline.shots, timeline.lengths, timeline.spans, strict=True):
+        if shot.join == "cut":
+            scene = None
+        if scene and scene.frames < overlap:
+            raise RequestError(f"Shot {len(by_shot)} is shorter than overlap={overlap}. Lengthen it, or lower overlap.")
+        by_shot.append(cut_windows([Geometry(*canvas, frames) for frames in lengths], overlap, span.start, scene))
+        scene = scenes_of(by_shot[-1])[-1]
+    return by_shot
 
 
 @dataclass(frozen=True)
@@ -82,77 +152,6 @@ class Lengths:
                 f"overlap={self.overlap} leaves nothing new in a window of {window} frames. "
                 "Raise frames, or lower overlap."
             )
-
-
-@dataclass(frozen=True)
-class Timeline:
-    shots: Sequence[Shot]
-    lengths: list[list[int]]  # the frames of each shot's windows
-    spans: list[range]  # the frames that each shot adds to the film
-    frames: int  # of the MP4
-
-
-def plan_timeline(
-    asked: RequestSettings,
-    shots: Sequence[Shot],
-    model: ModelSettings,
-    earlier: Earlier | None,
-    sound_stop: int | None,
-    remarks: Remarks,
-) -> Timeline:
-    """Returns where each shot and window lies. `sound_stop` is the frame at which a given sound ends."""
-    start, wanted = earlier.frames if earlier else 0, None
-    if isinstance(asked.duration, str):
-        wanted = sound_stop
-    elif asked.duration is not None:
-        wanted = frames_in(asked.duration)
-    if wanted is not None and wanted <= start:
-        raise RequestError(
-            f"duration is the whole film's, and the clip that is continued already lasts {start / FPS:.2f} s, "
-            "with any frames that were cut off its end. "
-            "Raise it, or give the new part's length with windows and frames."
-        )
-    if wanted is not None and wanted <= (asked.frames or 0):
-        raise RequestError(f"The film is no longer than one window of frames={asked.frames}. Leave frames out.")
-    rules = Lengths(model, asked.overlap, asked.frames)
-    counts = [asked.windows or count_parts(shot.prompt) for shot in shots]
-    lengths = rules.of_shots(shots, counts, None if wanted is None else wanted - start)
-    is_plain_clip = not earlier and sound_stop is None and len(lengths) == len(lengths[0]) == 1
-    if wanted is not None and not is_plain_clip and asked.frames is None and len(lengths) == len(lengths[0]) == 1:
-        # The MP4 is cut to length anyway, so its one window can be of a length that the model knows.
-        lengths = [[max(lengths[0][0], round_up_frames(model.trained_frames[0]))]]
-
-    spans = []
-    for shot, shot_lengths in zip(shots, lengths, strict=True):
-        spans.append(range(start, start + rules.added(shot, shot_lengths)))
-        start = spans[-1].stop
-    for shot, shot_lengths in zip(shots, lengths, strict=True):
-        frames = shot.frames or asked.frames
-        if is_plain_clip and wanted is not None:
-            frames = wanted
-        if frames not in (None, shot_lengths[0]) and (is_plain_clip or (wanted is None and shot.duration is None)):
-            remarks.notes.append(
-                f"Rounded up to {shot_lengths[0]} frames ({shot_lengths[0] / FPS:.2f} s): the model makes 17n+5 frames."
-            )
-    if wanted is not None and not spans[-1].start < wanted <= start:
-        raise RequestError(
-            f"The shots last {start / FPS:.2f} s, and duration is {wanted / FPS:.2f} s. "
-            "Leave duration out, or leave out the length of a shot that is to fill the rest."
-        )
-    return Timeline(shots, lengths, spans, start if wanted is None or is_plain_clip else wanted)
-
-
-def windows_by_shot(timeline: Timeline, canvas: Size, overlap: int, earlier: Earlier | None) -> list[list[Window]]:
-    by_shot: list[list[Window]] = []
-    scene = earlier.scenes[-1] if earlier else None
-    for shot, lengths, span in zip(timeline.shots, timeline.lengths, timeline.spans, strict=True):
-        if shot.join == "cut":
-            scene = None
-        if scene and scene.frames < overlap:
-            raise RequestError(f"Shot {len(by_shot)} is shorter than overlap={overlap}. Lengthen it, or lower overlap.")
-        by_shot.append(cut_windows([Geometry(*canvas, frames) for frames in lengths], overlap, span.start, scene))
-        scene = scenes_of(by_shot[-1])[-1]
-    return by_shot
 
 
 def frames_in(seconds: float) -> int:

@@ -1,1 +1,1 @@
-"""Measurements of finished clips."""
+"""This package measures finished clips."""

@@ -86,7 +86,7 @@ def anonymous(text: str) -> str:
 
 @cache
 def versions() -> dict[str, str]:
-    """Returns the version of Python, and of each of those packages that is installed."""
+    """Returns the version of Python, and of each of `_PACKAGES` that is installed."""
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

@@ -26,7 +26,10 @@ class Logger(Protocol):
         """Raises before any job runs if logging cannot work."""
 
     def log(self, folder: Path, record: dict[str, Any], group: str, warn: Callable[[str], None]) -> None:
-        """Records a job, given the content of its result.json. It is called once for each job, failed or not."""
+        """Records a job, given the content of its result.json.
+
+        It is called for each job, failed or not, and again if a resumed sweep adds the job's distances.
+        """
 
 
 @dataclass(frozen=True)

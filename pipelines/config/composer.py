@@ -1,4 +1,4 @@
-"""This module composes one job's config with Hydra.
+"""This module composes one job's config with Hydra, and tells whether a command is a sweep.
 
 Merging the chosen options takes Hydra a fifth of a second, so that is done once for each set of choices. Each job then
 gets a copy, to which Hydra applies the job's other overrides.
@@ -173,7 +173,7 @@ class Composer:
     ) -> None:
         """Deletes the keys that belong to options which this job does not use.
 
-        A preset or a sweep may set a key of an option that this job does not use. The key goes with its option.
+        An experiment or a sweep may set a key of an option that this job does not use. The key goes with its option.
         """
         forced = {key_of(override).partition(".")[0] for override in overrides if override.startswith("++")}
         replaced = {key_of(override) for override in overrides} if choices["experiment"] else set()
@@ -215,7 +215,7 @@ class Composer:
 
 
 def hydra_overrides(overrides: Sequence[str]) -> list[str]:
-    """Returns those that bear on Hydra's own part of the config, which an experiment that is not swept may set too."""
+    """Returns the overrides that affect Hydra's own config. An experiment that is not swept is one of them."""
     return [
         override
         for override in overrides
@@ -223,7 +223,7 @@ def hydra_overrides(overrides: Sequence[str]) -> list[str]:
     ]
 
 
-def hydra_settings(composer: Composer, overrides: Sequence[str]) -> Tree:
+def hydra_config(composer: Composer, overrides: Sequence[str]) -> Tree:
     return composer.composed(tuple(hydra_overrides(overrides))).hydra
 
 
@@ -234,10 +234,10 @@ def is_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
     pipeline = tuple(word for word in overrides if key_of(word) == "pipeline" or _is_one_experiment(word))
     if not any("," in word for word in pipeline) and composer.composed(pipeline).tree["pipeline"].get("takes_requests"):
         return False  # its driver reads the list itself
-    return hydra_settings(composer, overrides)["mode"] == RunMode.MULTIRUN or bool(request_list(composer, overrides))
+    return hydra_config(composer, overrides)["mode"] == RunMode.MULTIRUN or bool(request_list_path(composer, overrides))
 
 
-def request_list(composer: Composer, overrides: Sequence[str]) -> str | None:
+def request_list_path(composer: Composer, overrides: Sequence[str]) -> str | None:
     """Returns the path that `requests` has on the command line, or else in the experiment."""
     typed = [readable(override.partition("=")[2]) for override in overrides if key_of(override) == "requests"]
     path = typed[-1] if typed else composer.composed(tuple(filter(_is_one_experiment, overrides))).tree["requests"]

@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 
 from components.system.errors import RequestError
 from components.system.files import user_path
-from pipelines.config.composer import Composer, hydra_settings, request_list
+from pipelines.config.composer import Composer, hydra_config, request_list_path
 from pipelines.config.hydra_internals import split_sweep
 from pipelines.config.hydra_keys import SweepPlace
 from pipelines.config.overrides import key_of, protect, superseded, without
@@ -37,7 +37,7 @@ class ListedJob:
 def list_jobs(composer: Composer, overrides: Sequence[str]) -> list[ListedJob]:
     """Returns every job of a sweep, in the order in which they are numbered."""
     overrides = _for_the_jobs(composer, overrides)
-    path = request_list(composer, overrides)
+    path = request_list_path(composer, overrides)
     rows = read_requests(user_path(path), composer) if path else [("", [])]
     try:
         count = len(rows) * math.prod(_count(composer.parse(override)) for override in overrides)
@@ -78,7 +78,7 @@ def for_a_sweeper(composer: Composer, overrides: Sequence[str]) -> list[str]:
 
 def _for_the_jobs(composer: Composer, overrides: Sequence[str]) -> list[str]:
     """Returns the overrides with those of `hydra.sweeper.params`, and without those that only steer the sweep."""
-    params = hydra_settings(composer, overrides)["sweeper"].get("params") or {}
+    params = hydra_config(composer, overrides)["sweeper"].get("params") or {}
     from_file = [protect(f"{key}={value}", composer.folders.kind_of, multirun=True) for key, value in params.items()]
     overrides = [*without(map(key_of, overrides), from_file), *overrides]
     return [override for override in overrides if not key_of(override).startswith(SWEEP_MACHINERY)]

@@ -1,7 +1,7 @@
 """This module writes values and typed words as Hydra overrides, so that users' text arrives byte for byte.
 
 Text is percent-encoded into a call of the `text` resolver. That form survives multirun, the saved config and Submitit,
-which backslash escaping does not. A file's name may hold the spaces, commas and brackets of Hydra's grammar.
+which backslash escaping does not. `protect` does this for one word of the command line.
 """
 
 import os
@@ -183,6 +183,7 @@ def _unwrap(value: str) -> list[str]:
 def spell_file_list(value: str, is_timed: bool, multirun: bool, folder: Path | None = None) -> str:
     """Returns the list as an override's value. In a sweep, each of `[a,b],[c]` or of `a,b` is one job's list.
 
+    A name may hold the spaces, commas and brackets of Hydra's grammar.
     With `is_timed`, each entry ends in `@` and a time. Relative paths are taken from `folder`, if there is one.
     """
 

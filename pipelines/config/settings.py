@@ -1,4 +1,4 @@
-"""This module turns one job's config into typed objects. Past this point nothing sees Hydra."""
+"""This module turns one job's config into typed objects."""
 
 import inspect
 import json
@@ -171,7 +171,7 @@ def read_settings(
         if group != "experiment" and not isinstance(resolved.get(group), dict):
             raise RequestError(f"The group {group} needs one of its options. See --help.")
     _refuse_unused_keys([key for key in _users_keys(resolved) if key not in known], written, origin)
-    drew_seed = resolved.get("seed") == "random"
+    drew_seed = resolved.get("seed") == "random"  # The composer has drawn a single run's seed, to name its folder.
     if drew_seed:
         written = written | {"seed": draw_seed()}
         resolved = _resolve(written)

@@ -88,7 +88,7 @@ def wants_distances(settings: Settings) -> bool:
 
 
 def measure_scores(scores: Scores, video: Path, record: Record, warn: Callable[[str], None]) -> Record:
-    """Returns the fields of the record that hold the clip's scores."""
+    """Returns the fields of the record that hold the clip's scores. Those that it has from other scorers stay."""
     from components.scores.clip import Clip  # It brings FFmpeg, which help and refusals do without.
 
     windows = record.get("windows", [])
@@ -98,4 +98,8 @@ def measure_scores(scores: Scores, video: Path, record: Record, warn: Callable[[
         given = record.get("settings", {}).get("prompt") or record.get("original_prompt")
         clip = replace(clip, prompt=record.get("prompt") or "", given_prompt=str(given or ""))
     values = scores.measure(clip, warn)
-    return {"scores": values, "score_directions": {name: scores.active[name].direction for name in values}}
+    directions = {name: scores.active[name].direction for name in values}
+    return {
+        "scores": record.get("scores", {}) | values,
+        "score_directions": record.get("score_directions", {}) | directions,
+    }

@@ -66,7 +66,7 @@ def _output_lines(plan: Plan) -> Iterator[Line]:
 def _device_lines(plan: Plan) -> Iterator[Line]:
     hardware = plan.settings.hardware
     cards = f"{'GPUs' if hardware.device == 'cuda' else 'processes'} {', '.join(map(str, hardware.cards))}"
-    if plan.workers > 1:
+    if plan.jobs_at_once > 1:
         yield "Devices", f"{cards} take one job each. The host's memory is that of them all."
     elif hardware.ranks > 1:
         yield "Devices", f"{cards} share the clip. The host's memory is that of them all."

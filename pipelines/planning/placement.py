@@ -76,7 +76,9 @@ def plan_memory(plan: Plan, graph: Graph, device_bytes: int | None, reuse: bool)
         needs = dict(_needs(graph, footprints, holdings, hardware, reuse))
         others = dict(_needs(graph, shared, holdings, hardware, reuse)) if hardware.ranks > 1 else {}
         for stage, (device, host) in needs.items():
-            needs[stage] = Need(device, plan.workers * host + (hardware.ranks - 1) * others.get(stage, Need(0, 0)).host)
+            needs[stage] = Need(
+                device, plan.jobs_at_once * host + (hardware.ranks - 1) * others.get(stage, Need(0, 0)).host
+            )
         return MemoryPlan(holdings, needs, available, others)
 
     def can_pin(memory: MemoryPlan) -> bool:

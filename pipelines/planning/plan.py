@@ -68,7 +68,7 @@ class Plan:
     denoising: TransformerPlan | None  # None if no stage declares the transformer
     warnings: tuple[str, ...]
     jobs_to_come: int = 1  # this one among them
-    workers: int = 1  # the jobs that run on this machine at once, each taken to need what this one does
+    jobs_at_once: int = 1  # the jobs that run on this machine at once, each taken to need what this one does
 
     @cached_property
     def cache(self) -> Cache:
@@ -82,6 +82,7 @@ class Plan:
 
     @property
     def transformer(self) -> TransformerPlan:
+        """Returns `denoising`, and refuses a pipeline that has none."""
         if self.denoising is None:
             raise RequestError("A stage reads plan.transformer, but no stage of this pipeline loads the transformer.")
         return self.denoising
@@ -155,7 +156,7 @@ class Plan:
 
 
 def make_plan(
-    settings: Settings, request: Request, files: Inventory, graph: Graph, jobs_to_come: int, workers: int
+    settings: Settings, request: Request, files: Inventory, graph: Graph, jobs_to_come: int, jobs_at_once: int
 ) -> Plan:
     """Opens the headers of all that the stages need, decides each `auto`, and refuses what cannot work."""
     warnings: list[str] = []
@@ -165,7 +166,7 @@ def make_plan(
         _check_prompt(request, files, "vision" in parts)
     for part in parts.values():
         part.find()
-    plan = Plan(settings, request, files, parts, denoising, (), jobs_to_come, workers)
+    plan = Plan(settings, request, files, parts, denoising, (), jobs_to_come, jobs_at_once)
     warnings += [warning for stage in graph.stages for warning in stage.check(plan)]
     return replace(plan, warnings=tuple(warnings))
 

@@ -53,12 +53,11 @@ REWRITE = ".hydra/rewrite.json"
 _METRICS = "metrics.jsonl"
 _CONFIG_FILES = (".hydra/config.yaml", ".hydra/overrides.yaml", ".hydra/hydra.yaml", ".hydra/recipes.yaml")
 
-# 0: only a hash was kept. 1: the standard stages were spelt out, and the user's own keys were left out.
-IDENTITY_VERSION = 2
+FORMAT_VERSION = 1  # of `.hydra/`
+IDENTITY_VERSION = 2  # `migrations.py` reads the earlier forms
 
 Choose = Callable[[str, Path], Path]  # from the name of a file's copy and the file, to the path that takes its place
 
-FORMAT_VERSION = 1
 _COPIED_KEYS = fields_of_kind(RequestSettings, Kind.COPIED)
 
 
@@ -165,7 +164,7 @@ def save_config(folder: RunFolder, settings: Settings, request: Request, identit
     about |= {"files": film.file_names, "last_window": last_window | {"frames": film.windows[-1].geometry.frames}}
     files = {
         "hydra.yaml": {"hydra": {"runtime": {"choices": settings.choices}}, "h3run": about},  # first, as the claim
-        "config.yaml": with_checkout_names(_exact_config(settings, request)),
+        "config.yaml": with_checkout_names(_config_for_replay(settings, request)),
         "overrides.yaml": settings.overrides,
     }
     for name, content in files.items():
@@ -182,14 +181,14 @@ def save_config(folder: RunFolder, settings: Settings, request: Request, identit
             remove(folder.path / name)
 
 
-def _exact_config(settings: Settings, request: Request) -> Tree:
+def _config_for_replay(settings: Settings, request: Request) -> Tree:
     """Returns the config with the request as it was resolved, and with paths that work from any folder."""
     config = deepcopy(settings.written)
     for key, path in _local_paths(settings):
         set_value(config, key, literal(str(user_path(path))))
     given = {key: settings.resolved[key] for key in ("shot_list", *_COPIED_KEYS) if key in config}
     replayed = user_path(settings.run.replay) if settings.run.replay else None
-    config |= with_original_paths(as_literals(given), replayed) | request.exact_settings
+    config |= with_original_paths(as_literals(given), replayed) | request.pinned_settings
     if isinstance(config["prompt"], str):
         config["prompt"] = literal(config["prompt"])
     return config

@@ -87,13 +87,13 @@ class Job:
             raise RequestError(f"{file} was not written by h3run, and would be overwritten. Choose another output_dir.")
         self.folder.require_space(output_bytes(request.film))
 
-    def claim_folder(self, request: Request, rows: Rows, finishes_in_place: bool) -> None:
-        """Locks the folder for this job, and saves in it the config and the `rows` that the job adds to the recipes."""
+    def claim_folder(self, request: Request, user_recipes: Rows, finishes_in_place: bool) -> None:
+        """Locks the folder for this job, and saves in it the config and the recipes that the user added."""
         self.cleanup.enter_context(self.folder.claim())
         self.check_folder(request, finishes_in_place)  # another run may have finished there while this one planned
         if not finishes_in_place:
             save_config(self.folder, self.settings, request, identify(self.settings, request))
-            self.folder.save_recipe_rows(rows)
+            self.folder.save_recipe_rows(user_recipes)
         self.owns_folder = True
         self.log.state.finishing_command = self._command(
             "pipeline=decode", f"output_dir={self.folder.path}", *self._decoder()

@@ -91,16 +91,26 @@ class Log:
         self.facts["kernels"] = kernels or None
 
     def go_on_from(self, earlier: Record) -> None:
-        """Takes over the times and facts of the run that this job finishes."""
+        """Takes over the times and facts of the run that this job finishes, but for those of its decoding."""
         self.state.seconds |= {
             name: s for name, s in earlier.get("seconds", {}).items() if name not in ("request", "total")
         }
         self.state.once |= {"load", "warm_up"}
-        self.add(earlier | {"notes": [], "warnings": [*earlier.get("warnings", ())]})
+        facts = earlier | {"video_path": None, "notes": [], "warnings": [*earlier.get("warnings", ())]}
+        if earlier.get("video_path"):  # These were measured on another MP4.
+            facts["metrics"] = {}
+            for name in ("scores", "score_directions", "distances"):
+                facts.pop(name, None)
+        kernels, settings = earlier.get("kernels") or {}, earlier.get("settings", self.facts["settings"])
+        facts["kernels"] = {name: kernel for name, kernel in kernels.items() if not name.startswith("decoder")}
+        facts["choices"] = earlier.get("choices", self.facts["choices"]) | {"decoder": self.facts["choices"]["decoder"]}
+        facts["settings"] = {key: value for key, value in settings.items() if not key.startswith("decoder.")}
+        facts["settings"] |= {key: value for key, value in self.facts["settings"].items() if key.startswith("decoder.")}
+        self.add(facts)
 
     @contextmanager
     def stage(self, name: str, once: bool, backend: Backend | None, shown: bool = True) -> Iterator[None]:
-        """Times and measures a stage. With `once`, it is work that a process does once, and no part of a request."""
+        """Times and measures a stage. With `once`, its time is no part of the request's."""
         self.stop_if_cancelled()
         self.state.stage = name
         if shown:

@@ -11,6 +11,7 @@ from components.system.files import contained_name, read_yaml
 from pipelines.config.folders import SHIPPED_GROUPS
 from pipelines.config.overrides import Tree, flatten, readable
 from pipelines.runs.folder import IDENTITY_VERSION, RunFolder
+from pipelines.runs.record import Record
 
 
 def saved_identity(folder: RunFolder, about: Tree, current: Tree, by_replaying: Callable[[], Tree]) -> Tree:
@@ -65,6 +66,11 @@ def may_have_used(about: Tree, digest: str) -> bool:
     return _identity_version(about) == 0 or digest in str(about["identity"])
 
 
+def predates_scores(record: Record) -> bool:
+    """Says whether a run is from before there was a group `scores`."""
+    return not record["choices"].get("scores")
+
+
 def last_window(about: Tree, values: Tree) -> Tree:
     """Returns the prompt, the seed and the frames of a run's last window. `values` are its saved settings."""
     if "last_window" in about:
@@ -84,6 +90,10 @@ def for_newer_keys(saved: Tree, defaults: Tree) -> list[str]:
 
 
 def _identity_version(about: Tree) -> int:
+    """Returns the form of a run's identity.
+
+    Form 0 is only a hash. Form 1 spells out the standard stages, and leaves out the user's own keys.
+    """
     return int(about.get("identity_version", 1)) if "identity" in about else 0
 
 

@@ -1,6 +1,7 @@
 """This stage decodes the video latents with an option of the group `decoder`, and writes the MP4 with its sound.
 
-Each chunk of frames is encoded while the next is decoded.
+The options come first in this file, and then the stage, `DecodeVideo`. Each chunk of frames is encoded while the next
+is decoded.
 """
 
 import shlex
@@ -47,7 +48,7 @@ Chunks = Iterator[NDArray[np.uint8]]  # of frames, each [frames, height, width, 
 
 
 class Decoder:
-    """A decoder is an option of the group `decoder`. The stage hands on to it what planning asks of a `Stage`."""
+    """A decoder is an option of the group `decoder`. `DecodeVideo` passes planning's questions on to it."""
 
     parts: ClassVar[tuple[PartName, ...]] = ()
 

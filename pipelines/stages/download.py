@@ -112,16 +112,20 @@ def _prepare_transformer(
         if loader.is_converted():  # so that the disk works while the libraries are imported
             engine.read_ahead.offer("transformer", loader.spans())
 
-    has_weights, missing_rows = in_memory or loader.is_converted(), loader.missing_rows(transformer.schedule)
-    if has_weights and not missing_rows:
+    has_weights, missing_timesteps = in_memory or loader.is_converted(), loader.missing_timesteps(transformer.schedule)
+    if has_weights and not missing_timesteps:
         return False
-    for embedder in (adapter.time_embedder for adapter in loader.adapters if adapter.time_embedder and missing_rows):
+    for embedder in (
+        adapter.time_embedder for adapter in loader.adapters if adapter.time_embedder and missing_timesteps
+    ):
         size = format_bytes(sum(tensor.nbytes for tensor in embedder.weights.values()))
         log.note(f"The adapter's AdaLN updates read the time embedder of {embedder.transformer} ({size}).")
     source = loader.source
     absent = [file for file in source.files if not file.is_downloaded()]
     if absent and cache.was_converted(source.location) and not transformer.files.model.settings.download_again:
-        lacking = f"the AdaLN rows of timestep {missing_rows[0]:.6g}" if has_weights else "weights for these settings"
+        lacking = (
+            f"the AdaLN rows of timestep {missing_timesteps[0]:.6g}" if has_weights else "weights for these settings"
+        )
         raise ResourceError(
             f"The cache lacks {lacking}, and their source in {source.location} was deleted: "
             f"{', '.join(file.name for file in absent)}. Use the settings that were converted, or add "

@@ -13,7 +13,7 @@ from pipelines.graph import Stage
 
 @dataclass(frozen=True)
 class LoadLatents(Stage):
-    continues: ClassVar[bool] = True
+    finishes_earlier_run: ClassVar[bool] = True
 
     def __call__(self, replay: str | None, film: Film) -> Latents:
         path = Path(str(replay)) / LATENTS

@@ -1,4 +1,4 @@
-"""Saving the latents before they are decoded, so that no later fault costs the denoising."""
+"""This stage saves the latents before they are decoded, so that no later fault costs the denoising."""
 
 import shlex
 import shutil

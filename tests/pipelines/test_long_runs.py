@@ -83,6 +83,18 @@ def test_a_draft_with_previews_has_the_same_latents_and_is_decoded_in_full_later
     assert full.video_path.read_bytes() == plain.video_path.read_bytes()
 
 
+def test_a_run_that_is_decoded_again_reports_its_own_decoder_and_none_of_the_drafts_scores(run, tmp_path):
+    file = write_tiny_decoder(tmp_path / "taeh3.safetensors")
+    draft = run(decoder="tiny", decoder__path=file, scores="basic", reference=True, **TINY)
+    assert {"scores", "distances"} <= draft.record.keys()
+    settings = {"pipeline": "decode", "replay": draft.output_dir}
+    full = h3run.render(settings=settings, output_dir=tmp_path / "full").record
+    assert not {"scores", "score_directions", "distances"} & full.keys()
+    assert full["choices"] == draft.record["choices"] | {"decoder": "full"}
+    assert "decoder.path" not in full["settings"] and "tiny" not in full["kernels"]["decoder"]
+    assert (full["steps"], full["step_seconds"]) == (draft.record["steps"], draft.record["step_seconds"])
+
+
 def stop_at(patch, hardware, stop, error):
     """Returns the steps that are run."""
     steps, real = [], PREDICTORS[hardware].heads

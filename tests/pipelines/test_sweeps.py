@@ -384,6 +384,14 @@ def test_a_sweep_resumed_with_more_scorers_adds_their_scores_and_logs_no_job_twi
 
 
 @pytest.mark.usefixtures("known_prompts")
+def test_a_sweep_resumed_for_its_distances_keeps_the_scores_of_other_scorers(sweep):
+    (rendered,) = sweep(*TINY)["jobs"]
+    (resumed,) = sweep(*TINY, "reference=true", "scores.scorers.jitter=null")["jobs"]
+    assert "distances" in resumed and "jitter" in rendered["scores"]
+    assert (resumed["scores"], resumed["score_directions"]) == (rendered["scores"], rendered["score_directions"])
+
+
+@pytest.mark.usefixtures("known_prompts")
 def test_a_launcher_gives_a_finished_job_the_distances_and_scores_that_it_lacks(sweep, monkeypatch):
     (rendered,) = sweep(*TINY, "scores=none")["jobs"]
     monkeypatch.setattr(Launcher, "run", lambda launcher, tasks, gpus, while_waiting: [task() for task in tasks])

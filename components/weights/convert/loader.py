@@ -108,7 +108,7 @@ class TransformerLoader:
 
         return [sorted({pair_scale(pair) for pairs in a.pairs.values() for pair in pairs}) for a in self.adapters]
 
-    def missing_rows(self, schedule: Schedule) -> list[float]:
+    def missing_timesteps(self, schedule: Schedule) -> list[float]:
         """Returns the schedule's timesteps whose AdaLN rows still have to be computed from the source."""
         return [] if schedule in self.supplied else self._row_supply.missing(schedule.distinct_timesteps())
 
@@ -131,7 +131,7 @@ class TransformerLoader:
             rows, error = self._row_supply.baked_rows(timesteps, original, self.cache, self.log)
         else:
             timesteps = schedule.distinct_timesteps()
-            if self.missing_rows(schedule):
+            if self.missing_timesteps(schedule):
                 timesteps = sorted({*timesteps, GIVEN_SOUND_TIMESTEP})
             rows = self._row_supply.rows(timesteps, self.cache, self.log)
         self.supplied.add(schedule)

@@ -1,4 +1,4 @@
-"""Facts about the released repositories, so that they can be planned for with no network."""
+"""The catalog has facts about the released repositories, so that they can be planned for with no network."""
 
 import json
 from functools import cache

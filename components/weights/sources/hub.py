@@ -1,4 +1,4 @@
-"""Files on the Hugging Face hub, and their copies in the hub's cache, which other tools share.
+"""This module finds files on the Hugging Face hub, and their copies in the hub's cache, which other tools share.
 
 Looking into the cache needs neither the network nor the hub's client, which is slow to import. So `hub_client` is
 imported only by the methods that have a question for the hub.

@@ -24,6 +24,7 @@ from pipelines.drivers.exact import REFERENCES, ExactRun
 from pipelines.drivers.single import follow_up, measure_scores, wants_distances
 from pipelines.planning.choices import check_backend
 from pipelines.planning.plan import Plan
+from pipelines.runs import migrations
 from pipelines.runs.composing import recipe_rows
 from pipelines.runs.folder import RunFolder
 from pipelines.runs.identity import difference, identify
@@ -81,11 +82,12 @@ class SweepJob:
     ) -> None:
         """Gives a job that an earlier attempt finished the distances and the scores that it lacks."""
         record, scores = self.folder.result(), self.settings.collaborators["scores"]
-        earlier_choice = record["choices"].get("scores")  # None in a job of release 0.1, which stays as it was stored
-        was_interrupted = scores and earlier_choice not in (None, "none") and "scores" not in record
+        if migrations.predates_scores(record):
+            scores = None  # Such a job stays as it was stored.
+        was_interrupted = scores and record["choices"]["scores"] != "none" and "scores" not in record
         if was_interrupted or (exact and "distances" not in record):
             self.follow_up(session, record, exact, progress, cancel)
-        elif scores and earlier_choice and not self.settings.run.dry_run:
+        elif scores and not self.settings.run.dry_run:
             missing = {name: scorer for name, scorer in scores.active.items() if name not in record.get("scores", {})}
             if missing:  # The logger has had this job, and does not get it again.
                 progress.stage("score")
@@ -105,9 +107,7 @@ def add_scores(job: RunFolder, scores: Scores, progress: Progress) -> None:
         if message not in warnings:
             warnings.append(message)
 
-    measured = measure_scores(scores, job.path / VIDEO, record, warn)
-    record["scores"] = record.get("scores", {}) | measured["scores"]
-    record["score_directions"] = record.get("score_directions", {}) | measured["score_directions"]
+    record |= measure_scores(scores, job.path / VIDEO, record, warn)
     write_json(job.path / RESULT, record)
 
 
@@ -191,7 +191,7 @@ def _had_other_recipe(folder: RunFolder, plan: Plan, session: Session) -> bool:
     if earlier_rows == recipe_rows(settings):
         return False
     try:
-        earlier = session.plan(settings, plan.request, build_graph(settings), offline=True, rows=earlier_rows)
+        earlier = session.plan(settings, plan.request, build_graph(settings), offline=True, user_recipes=earlier_rows)
     except H3Error:
         return True
     return _decided_by_recipes(earlier) != _decided_by_recipes(plan)

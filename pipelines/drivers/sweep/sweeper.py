@@ -17,7 +17,7 @@ from components.report.sweep_summary import SweepSummary
 from components.system.errors import RequestError
 from components.system.files import read_yaml, write_text
 from components.tracking.progress import open_progress
-from pipelines.config.composer import Composer, hydra_settings, request_list
+from pipelines.config.composer import Composer, hydra_config, request_list_path
 from pipelines.config.hints import nearest
 from pipelines.config.hydra_internals import CONFIG_NAME, application
 from pipelines.config.hydra_keys import SweepPlace
@@ -42,13 +42,13 @@ class _JobFailed(Exception):
 
 def names_a_sweeper(composer: Composer, overrides: Sequence[str]) -> bool:
     """Says whether the config names a sweeper plugin, and not Hydra's plain grid."""
-    return not hydra_settings(composer, overrides)["sweeper"]["_target_"].endswith(".BasicSweeper")
+    return not hydra_config(composer, overrides)["sweeper"]["_target_"].endswith(".BasicSweeper")
 
 
 def run_sweeper(
     session: Session, composer: Composer, overrides: Sequence[str], starting: Callable[[Path], None]
 ) -> Record:
-    if request_list(composer, overrides):
+    if request_list_path(composer, overrides):
         raise RequestError("A sweeper judges each job by one clip, so it takes no request list. Leave requests out.")
     try:
         # The config may refer to a swept key, so it cannot be resolved from the fixed ones alone.
