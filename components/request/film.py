@@ -152,7 +152,6 @@ class Film:
 
     def keep_copies(self, folder: Path) -> None:
         """Writes into `folder` all that a replay or a continuation needs of the given files."""
-        if self.copies:
-            keep_copies(self.copies, folder)
+        keep_copies(self.copies, folder)
         if self.footage or self.sounds:
             write_list(folder, self.footage, self.sounds)

@@ -205,7 +205,7 @@ def _fit_keyframes(
     files: tuple[tuple[KeyframeFile, FileState | None], ...], asked: RequestSettings, frames: int, default_canvas: Size
 ) -> tuple[Size, tuple[Keyframe, ...], Remarks]:
     pictures = [load_picture(file.path) for file, _ in files]
-    canvas = choose_canvas(asked, pictures[0].image.size, default_canvas)
+    canvas = choose_canvas(asked, pictures[0].image.size if pictures else None, default_canvas)
     Geometry(*canvas, MIN_FRAMES)  # refuses a wrong size before any picture is resized to it
     keyframes, remarks = [], Remarks()
     for (file, _), picture in zip(files, pictures, strict=True):

@@ -8,7 +8,6 @@ from components.h3.geometry import FPS, MIN_FRAMES, Geometry
 from components.h3.windows import Window
 from components.request.canvas import (
     Size,
-    choose_canvas,
     crop_notes,
     nearest_aspect,
     untrained_size_warnings,
@@ -139,9 +138,6 @@ def _canvas_and_keyframes(
     asked = with_default_canvas(earlier.fill_in_canvas(asked) if earlier else asked, model, default)
     if earlier and asked.aspect_ratio in (None, "auto") and None in (asked.width, asked.height):
         asked = replace(asked, aspect_ratio=nearest_aspect(earlier.size))
-    in_shots = any(shot.first_frame or shot.last_frame for shot in timeline.shots)
-    if not (asked.first_frame or asked.last_frame or asked.keyframes or in_shots):
-        return choose_canvas(asked, None, default), ()
     shots = list(zip(timeline.shots, timeline.spans, strict=True))
     files = keyframe_files(asked, shots, timeline.frames, earlier.frames if earlier else 0)
     return fit_keyframes(files, asked, timeline.frames, default, remarks)

@@ -50,13 +50,18 @@ def literal(text: str) -> str:
     return f"${{text:'{quote(text, safe=' /.,:;!?()[]<>@', errors='surrogateescape')}'}}"
 
 
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns a config with each text in it changed, at any depth."""
+    if isinstance(value, dict):
+        return {key: map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
 def as_literals(value: Any) -> Any:
     """Returns the value with each text in it that OmegaConf would interpret made `literal`."""
-    if isinstance(value, dict):
-        return {key: as_literals(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [as_literals(item) for item in value]
-    return literal(value) if isinstance(value, str) and ("${" in value or value == "???") else value
+    return map_texts(value, lambda text: literal(text) if "${" in text or text == "???" else text)
 
 
 def quoted(text: str) -> str:

@@ -177,7 +177,7 @@ def choose_schedule(
     refuse_guesses(settings, source, adapters, warn)
     recipe = next((adapter.recipe for adapter in adapters if adapter.recipe), checkpoint_recipe)
     _check_pdd(settings, recipe, source, adapters)
-    schedule = recorded_schedule(settings, recipe.schedule) if settings.run.replay else None
+    schedule = recorded_schedule(settings, recipe.schedule)
     if schedule is None:
         _require_one_recipe(settings, checkpoint_recipe, source, adapters)
         if not (settings.scheduler.steps or settings.scheduler.rungs):

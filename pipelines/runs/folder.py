@@ -227,17 +227,17 @@ def with_original_paths(values: Tree, replayed: Path | None) -> Tree:
     A copy may hold only a song's start, so a later run that needs more must be able to find the original.
     """
     if replayed is None:
-        return with_files(values, lambda name, path: path)
+        return with_chosen_paths(values, lambda name, path: path)
     originals: dict[str, Path] = {}
-    with_files(read_yaml(replayed / ".hydra" / "config.yaml"), originals.setdefault)
+    with_chosen_paths(read_yaml(replayed / ".hydra" / "config.yaml"), originals.setdefault)
 
     def original_of(name: str, path: Path) -> Path:
         return originals.get(path.stem, path) if path.parent == replayed / FOLDER else path
 
-    return with_files(values, original_of)
+    return with_chosen_paths(values, original_of)
 
 
-def with_files(values: Tree, choose: Choose) -> Tree:
+def with_chosen_paths(values: Tree, choose: Choose) -> Tree:
     """Returns the settings with the path that `choose` gives in place of each file that a run keeps a copy of."""
     values = _in_one_node(values, RequestSettings, "", choose)
     if values.get("shot_list"):

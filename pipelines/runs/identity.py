@@ -88,8 +88,6 @@ def _of_users_additions(settings: Settings) -> Tree:
     identity |= {key: settings.choices[key] for key in settings.users_keys if key in settings.choices}
     stages: list[list[object]] = []
     written_nodes = settings.written["pipeline"].get("stages", {})
-    if list(written_nodes.items()) == list(_shipped_pipelines()["generate"].items()):
-        return identity
     has_standard_rewrite = written_nodes.get("rewrite") in _shipped_nodes("rewrite")
     for name, node in settings.stage_nodes.items():
         written = written_nodes[name]

@@ -96,17 +96,10 @@ class Log:
             name: s for name, s in earlier.get("seconds", {}).items() if name not in ("request", "total")
         }
         self.state.once |= {"load", "warm_up"}
-        facts = earlier | {"video_path": None, "notes": [], "warnings": [*earlier.get("warnings", ())]}
-        if earlier.get("video_path"):  # These were measured on another MP4.
-            facts["metrics"] = {}
-            for name in ("scores", "score_directions", "distances"):
-                facts.pop(name, None)
-        kernels, settings = earlier.get("kernels") or {}, earlier.get("settings", self.facts["settings"])
-        facts["kernels"] = {name: kernel for name, kernel in kernels.items() if not name.startswith("decoder")}
-        facts["choices"] = earlier.get("choices", self.facts["choices"]) | {"decoder": self.facts["choices"]["decoder"]}
-        facts["settings"] = {key: value for key, value in settings.items() if not key.startswith("decoder.")}
-        facts["settings"] |= {key: value for key, value in self.facts["settings"].items() if key.startswith("decoder.")}
-        self.add(facts)
+        choices, settings = self.facts["choices"], self.facts["settings"]
+        self.add(_without_its_decoding(earlier) | {"notes": [], "warnings": [*earlier.get("warnings", ())]})
+        self.facts["choices"] = self.facts["choices"] | {"decoder": choices["decoder"]}
+        self.facts["settings"] |= {key: value for key, value in settings.items() if key.startswith("decoder.")}
 
     @contextmanager
     def stage(self, name: str, once: bool, backend: Backend | None, shown: bool = True) -> Iterator[None]:
@@ -170,6 +163,21 @@ class Log:
         # The heading stands first, and also replaces that of a run which this job has gone on from.
         record = heading | self.facts | heading | measured | {"peak_memory_bytes": peaks, "versions": versions()}
         return cast(Record, _finite(record))
+
+
+def _without_its_decoding(record: Record) -> Record:
+    """Returns a run's record without its MP4, what was measured on it, and its decoder's kernels and settings."""
+    kept = record | {"video_path": None}
+    if record.get("video_path"):
+        kept["metrics"] = {}
+        kept.pop("scores", None)
+        kept.pop("score_directions", None)
+        kept.pop("distances", None)
+    kernels = record.get("kernels") or {}
+    kept["kernels"] = {name: kernel for name, kernel in kernels.items() if not name.startswith("decoder")}
+    if "settings" in record:
+        kept["settings"] = {key: value for key, value in record["settings"].items() if not key.startswith("decoder.")}
+    return kept
 
 
 def _finite(value: object) -> object:

@@ -24,7 +24,7 @@ from pipelines.config.overrides import (
     to_override,
 )
 from pipelines.runs import migrations
-from pipelines.runs.folder import FORMAT_VERSION, with_files
+from pipelines.runs.folder import FORMAT_VERSION, with_chosen_paths
 
 _FILM_ENDS = ("first_frame", "last_frame")  # The run's folder shows these itself, and needs no other copy.
 
@@ -41,7 +41,7 @@ class GivenFiles:
 
     def found(self, values: Tree) -> Tree:
         """Returns the settings with each path pointing at the content that the run had."""
-        values = with_files(values, self._choose)
+        values = with_chosen_paths(values, self._choose)
         for key in _FILM_ENDS:
             if values.get(key):
                 original = user_path(readable(str(values[key])))

@@ -5,11 +5,12 @@ is decoded.
 """
 
 import shlex
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +48,7 @@ from pipelines.runs.log import Log
 Chunks = Iterator[NDArray[np.uint8]]  # of frames, each [frames, height, width, 3]
 
 
-class Decoder:
+class Decoder(Protocol):
     """A decoder is an option of the group `decoder`. `DecodeVideo` passes planning's questions on to it."""
 
     parts: ClassVar[tuple[PartName, ...]] = ()
@@ -64,12 +65,12 @@ class Decoder:
     def download(self, cache: Cache, engine: Engine, log: Log) -> None:
         """Fetches any weights that are not the model's."""
 
-    def memory(self, plan: Plan) -> Footprint:
-        return Footprint()
+    @abstractmethod
+    def memory(self, plan: Plan) -> Footprint: ...
 
+    @abstractmethod
     def decode(self, latents: Floats, vae: ModelPart, cache: Cache, engine: Engine, log: Log) -> Chunks:
         """Loads the decoder now, and returns the frames as they come. Only the first rank gets any."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)

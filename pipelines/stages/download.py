@@ -115,9 +115,8 @@ def _prepare_transformer(
     has_weights, missing_timesteps = in_memory or loader.is_converted(), loader.missing_timesteps(transformer.schedule)
     if has_weights and not missing_timesteps:
         return False
-    for embedder in (
-        adapter.time_embedder for adapter in loader.adapters if adapter.time_embedder and missing_timesteps
-    ):
+    embedders = [adapter.time_embedder for adapter in loader.adapters if adapter.time_embedder]
+    for embedder in embedders if missing_timesteps else ():
         size = format_bytes(sum(tensor.nbytes for tensor in embedder.weights.values()))
         log.note(f"The adapter's AdaLN updates read the time embedder of {embedder.transformer} ({size}).")
     source = loader.source

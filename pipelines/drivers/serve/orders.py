@@ -40,6 +40,7 @@ from components.system.errors import H3Error, RequestError, ResourceError
 from components.system.run_files import LATENTS
 from components.weights.adapters.settings import AdapterLayer
 from pipelines.drivers.serve.requests import Requests, earlier_clip, on_canvas, whole_song
+from pipelines.runs.composing import WEIGHT_KEYS
 from pipelines.runs.folder import RunFolder
 from pipelines.runs.record import Record
 
@@ -47,7 +48,7 @@ PREPARED_AT_ONCE = 2  # A small file can decode to a large picture.
 REWRITTEN_AT_ONCE = 2
 # An adapter's mode says only how the same weights are applied.
 _ADAPTER_KEYS = [f"adapter.{field.name}" for field in fields(AdapterLayer) if field.name != "mode"]
-_WEIGHTS = ("model.path", "model.transformer", "adapter.layers", "extra_adapters", *_ADAPTER_KEYS)
+_WEIGHTS = {*WEIGHT_KEYS, *_ADAPTER_KEYS}
 _SCHEDULE = {key: field for key, field in FIELD_OF_SETTING.items() if key.startswith("scheduler.")}
 
 

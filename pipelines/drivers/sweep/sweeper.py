@@ -22,7 +22,7 @@ from pipelines.config.hints import nearest
 from pipelines.config.hydra_internals import CONFIG_NAME, application
 from pipelines.config.hydra_keys import SweepPlace
 from pipelines.config.job_list import SWEEP_MACHINERY, ListedJob, for_a_sweeper, sample_job
-from pipelines.config.overrides import key_of, readable, to_override, without
+from pipelines.config.overrides import key_of, map_texts, readable, to_override, without
 from pipelines.config.settings import Origin
 from pipelines.drivers.sweep.defaults import with_sweep_defaults
 from pipelines.drivers.sweep.driver import conclude_sweep, kept_current, run_alone, sweep_folder
@@ -146,16 +146,8 @@ def _trial_in_another_process(origin: Origin, folder: Path, config: DictConfig) 
 
 def _decode_texts_in(path: Path) -> None:
     """Writes the prompts and paths in the sweeper's results as the user typed them. The sweeper got them encoded."""
-
-    def decoded(value: object) -> object:
-        if isinstance(value, dict):
-            return {key: decoded(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [decoded(item) for item in value]
-        return readable(value) if isinstance(value, str) else value
-
     if path.is_file() and b"${text:" in path.read_bytes():
-        write_text(path, yaml.safe_dump(decoded(read_yaml(path)), sort_keys=False, allow_unicode=True))
+        write_text(path, yaml.safe_dump(map_texts(read_yaml(path), readable), sort_keys=False, allow_unicode=True))
 
 
 def _metric(result: Record, name: str) -> float:
